@@ -1,0 +1,102 @@
+#!/usr/bin/env bash
+# Installs the named tool sets, if they are missing. Debian packages that must be
+# on the system are installed there; all else goes into the cache folder.
+. "$(dirname "$0")/lib.sh"
+mkdir -p "$cache/bin"
+
+apt_update() {
+	command -v apt-get >/dev/null || die "the test rig installs its tools with apt-get: use Debian 12"
+	[ -n "${updated:-}" ] || quietly as_root apt-get update
+	updated=yes
+}
+
+apt_install() {
+	local name missing=()
+	for name; do
+		[ "$(dpkg-query -Wf '${db:Status-Status}' "$name" 2>/dev/null)" = installed ] || missing+=("$name")
+	done
+	[ ${#missing[@]} != 0 ] || return 0
+	say "installing Debian packages: ${missing[*]}"
+	apt_update
+	quietly as_root env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
+}
+
+# apt_unpack DIR PACKAGE... unpacks packages without installing them, so no service starts.
+apt_unpack() {
+	local dir=$cache/$1 deb
+	shift
+	[ ! -d "$dir" ] || return 0
+	say "unpacking Debian packages into the cache: $*"
+	apt_update
+	rm -rf "$dir.part" && mkdir -p "$dir.part"
+	(cd "$dir.part" && quietly apt-get download "$@")
+	for deb in "$dir.part"/*.deb; do dpkg-deb -x "$deb" "$dir.part" && rm "$deb"; done
+	mv "$dir.part" "$dir"
+}
+
+# conda_install "PROGRAM..." PACKAGE... links the programs into the cache's bin.
+conda_install() {
+	local programs=$1 dir=$cache/conda/${2/=/-} program conda
+	shift
+	if [ ! -e "$dir/.done" ]; then
+		conda=$(type -P micromamba mamba conda | head -n 1) || true
+		[ -n "$conda" ] || die "micromamba, mamba or conda is needed to install $*"
+		say "installing from conda-forge into the cache: $*"
+		rm -rf "$dir"
+		quietly "$conda" create -y -p "$dir" --override-channels -c conda-forge "$@"
+		touch "$dir/.done"
+	fi
+	for program in $programs; do ln -sf "$dir/bin/$program" "$cache/bin/"; done
+}
+
+tool_clang() { apt_install clang-14 llvm-14; }
+tool_lint() { conda_install golangci-lint golangci-lint=2.12.2; }
+tool_helm() { conda_install helm kubernetes-helm=4.2.0; }
+tool_daemons() { apt_install bindfs rclone fuse3 fuse-overlayfs busybox-static iproute2; }
+
+tool_prometheus() {
+	apt_unpack prometheus prometheus
+	ln -sf "$cache"/prometheus/usr/bin/{prometheus,promtool} "$cache/bin/"
+}
+
+tool_kubernetes() {
+	conda_install "kube-apiserver kube-controller-manager kube-scheduler kube-proxy kubeadm kubelet kubectl" \
+		kubernetes-{server,node,client}=$kubernetes_version
+	[ ! -x "$cache/bin/etcd" ] || return 0
+	say "building etcd $etcd_version"
+	rm -rf "$cache/etcd" && mkdir "$cache/etcd"
+	(
+		cd "$cache/etcd"
+		quietly go mod init etcd
+		quietly go get "go.etcd.io/etcd/server/v3@v$etcd_version"
+		CGO_ENABLED=0 go build -trimpath -ldflags=-s -o "$cache/bin/etcd" go.etcd.io/etcd/server/v3
+	)
+}
+
+tool_guests() {
+	[ "$(uname -m)" = x86_64 ] || die "the QEMU guests are amd64 only"
+	apt_install qemu-system-x86 busybox-static cpio
+	local series meta
+	for series in 6.1 6.12; do
+		[ ! -d "$cache/linux-$series" ] || continue
+		meta=linux-image-$series-cloud-amd64
+		apt_update
+		apt_unpack "linux-$series" "$(apt-cache depends "${meta/-6.1-/-}" | awk '/Depends: linux-image/ {print $2; exit}')"
+	done
+}
+
+tool_kind() {
+	apt_install bindfs busybox-static
+	if own_engine; then
+		tool_kubernetes
+		return
+	fi
+	apt_install debootstrap iptables iproute2 jq libdevmapper1.02.1 libseccomp2
+	apt_unpack docker docker.io containerd runc containernetworking-plugins
+	"$root/hack/node-image.sh" base &
+	tool_kubernetes
+	wait $!
+	"$root/hack/node-image.sh" finish
+}
+
+for name; do "tool_$name"; done

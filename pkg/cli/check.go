@@ -1,0 +1,174 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/detect"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/heal"
+	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
+)
+
+type checker struct {
+	flags  nodeFlags
+	output string
+	watch  bool
+
+	config   *config.Source
+	detector *detect.Detector
+	notes    []string
+}
+
+func newCheck() *cobra.Command {
+	var c checker
+	cmd := &cobra.Command{
+		Use:   "check",
+		Short: "Show this machine's FUSE connections, and what the agent would do",
+		Long: `Show this machine's FUSE connections and which triggers work here. It changes
+nothing, and needs root but no cluster. Where it can reach the API server, it
+also names the pods and says what the agent would do with each.
+
+It exits with 0 if every connection is healthy, 1 if not, and 2 if it could not look.`,
+		Example: `  kubectl -n fusewatch exec POD -- fusewatch check
+  sudo fusewatch check --watch -o json`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return c.run(cmd.Context(), cmd.OutOrStdout(), cmd.ErrOrStderr())
+		},
+	}
+	c.flags.register(cmd.Flags())
+	cmd.Flags().StringVarP(&c.output, "output", "o", "table", "table or json")
+	cmd.Flags().BoolVarP(&c.watch, "watch", "w", false, "go on, with one line for each change")
+	return cmd
+}
+
+func (c *checker) prepare() (err error) {
+	if c.output != "table" && c.output != "json" {
+		return fmt.Errorf("--output takes table or json, not %q", c.output)
+	}
+	opts, err := c.flags.detection(quietLogger())
+	if err != nil {
+		return err
+	}
+	if c.config, err = config.Load(c.flags.config, false); err != nil {
+		return err
+	}
+	opts.Everything = true
+	opts.KubeletDir, err = detect.Preflight(c.flags.kubeletDir)
+	if errors.Is(err, detect.ErrNoKubelet) && c.flags.kubeletDir == defaultKubeletDir && os.Getenv("POD_UID") == "" {
+		opts.KubeletDir = defaultKubeletDir
+		c.notes = append(c.notes, "No kubelet was found in "+defaultKubeletDir+"; to see pods, set --kubelet-dir.")
+	} else if err != nil {
+		return err
+	}
+	c.detector, err = detect.New(opts)
+	return err
+}
+
+func (c *checker) run(ctx context.Context, stdout, stderr io.Writer) error {
+	if err := c.prepare(); err != nil {
+		return err
+	}
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	looking, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	tasks.Go(func() { stop(c.detector.Run(looking)) })
+
+	for !c.settled() {
+		select {
+		case <-c.detector.Changed():
+		case <-looking.Done():
+			return context.Cause(looking)
+		}
+	}
+	health := c.detector.Health()
+	if c.watch {
+		printTriggers(stderr, triggerResults(health))
+		if err := c.follow(looking, stdout); ctx.Err() == nil {
+			return err
+		}
+		return nil
+	}
+	result := c.collect(looking)
+	if err := result.print(stdout, c.output); err != nil {
+		return err
+	}
+	if err := health.Blind(c.flags.scanInterval); err != nil {
+		return err
+	}
+	if slices.ContainsFunc(result.Connections, func(c connectionResult) bool { return c.State != fault.Healthy }) ||
+		len(c.detector.Snapshot().Plain) > 0 {
+		return exit{code: exitFailed}
+	}
+	return nil
+}
+
+// settled reports whether the triggers have been tried and, unless changes are to be followed, each probe has a result.
+func (c *checker) settled() bool {
+	snapshot := c.detector.Snapshot()
+	unprobed := func(c *fault.Connection) bool { return c.State == fault.Unprobed }
+	return c.detector.Health().Started && !snapshot.Surveyed.IsZero() && (c.watch || !slices.ContainsFunc(snapshot.Connections, unprobed))
+}
+
+// collect adds what the cluster knows, if it can be reached in a few seconds.
+func (c *checker) collect(ctx context.Context) *checkResult {
+	result := newCheckResult(c.detector.Snapshot(), c.detector.Health(), c.notes)
+	if err := c.askCluster(ctx, result); err != nil && result.hasPods() {
+		result.Notes = append(result.Notes, "Pods are shown by UID and without a verdict: "+err.Error()+".")
+	}
+	return result
+}
+
+func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
+	client, err := clusterClient(c.flags.kubeconfig)
+	if err != nil {
+		return err
+	}
+	node := c.flags.node
+	if node == "" {
+		host, _ := os.Hostname()
+		node = strings.ToLower(host) // kubelet's own default
+	}
+	var tasks sync.WaitGroup
+	defer tasks.Wait()
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	// The informer would retry in silence; one request gives the reason.
+	err = client.Get().Resource("pods").Param("fieldSelector", "spec.nodeName="+node).Param("resourceVersion", "0").Do(ctx).Error()
+	if err != nil {
+		return err
+	}
+	informer := pods.OnNode(client, node)
+	tasks.Go(func() { informer.Run(ctx) })
+	for !informer.Synced() {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(5 * time.Millisecond):
+		}
+	}
+	if len(informer.All()) == 0 {
+		return fmt.Errorf("the API server has no pod on node %q; set --node-name", node)
+	}
+	log := quietLogger()
+	healer := heal.New(heal.Options{
+		Faults: c.detector, Pods: informer, Config: c.config, Client: client,
+		Holder: hold.New(client, node, log), Reporter: report.New(client, node, log),
+	})
+	result.addPods(informer.Get, healer.Explain(ctx))
+	return nil
+}

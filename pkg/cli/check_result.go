@@ -1,0 +1,155 @@
+package cli
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/heal"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// checkResult is what check prints. Its JSON form is a promise to users.
+type checkResult struct {
+	Connections []connectionResult `json:"connections"`
+	// Plain lists the pods that have a plain directory in place of a FUSE volume.
+	Plain    []podResult     `json:"plainDirectories"`
+	Triggers []triggerResult `json:"triggers"`
+	SelfTest selfTestResult  `json:"selfTest"`
+	Notes    []string        `json:"notes"`
+}
+
+type connectionResult struct {
+	change
+	Type    string      `json:"type"`
+	Paths   []string    `json:"paths"`
+	Volumes []string    `json:"volumes"`
+	Pods    []podResult `json:"pods"`
+
+	of *fault.Connection
+}
+
+type podResult struct {
+	UID         fault.PodUID  `json:"uid"`
+	Namespace   string        `json:"namespace,omitempty"`
+	Name        string        `json:"name,omitempty"`
+	Action      policy.Action `json:"action,omitempty"`
+	Reason      policy.Reason `json:"reason,omitempty"`
+	Explanation string        `json:"explanation,omitempty"`
+}
+
+type triggerResult struct {
+	Name   fault.Trigger `json:"name"`
+	Live   bool          `json:"live"`
+	Hook   string        `json:"hook,omitempty"`
+	Reason string        `json:"reason,omitempty"`
+	Advice string        `json:"advice,omitempty"`
+}
+
+type selfTestResult struct {
+	Passed bool   `json:"passed"`
+	Error  string `json:"error,omitempty"`
+}
+
+func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []string) *checkResult {
+	r := &checkResult{Connections: []connectionResult{}, Plain: []podResult{}, Triggers: triggerResults(health), Notes: append([]string{}, notes...)}
+	if r.SelfTest.Passed = health.SelfTest == nil && health.FUSE; health.SelfTest != nil {
+		r.SelfTest.Error = health.SelfTest.Error()
+	} else if !health.FUSE {
+		r.SelfTest.Error = "not run: the fuse module is not loaded"
+	}
+	if !snapshot.SeesContainers {
+		r.Notes = append(r.Notes, "Without hostPID, containers' own mounts cannot be seen.")
+	}
+	for _, use := range snapshot.Plain {
+		r.Plain = addPod(r.Plain, use.Pod)
+	}
+	for _, c := range snapshot.Connections {
+		if c.State == fault.Unprobed {
+			continue
+		}
+		one := connectionResult{change: changeOf(c), Type: c.Type, Paths: append([]string{}, c.Paths...), Volumes: []string{}, Pods: []podResult{}, of: c}
+		for _, use := range c.Uses {
+			one.Pods, one.Volumes = addPod(one.Pods, use.Pod), append(one.Volumes, use.Name)
+		}
+		for _, seen := range c.Sightings {
+			if len(c.Paths) == 0 {
+				one.Pods = addPod(one.Pods, seen.Pod)
+			}
+		}
+		slices.Sort(one.Volumes)
+		one.Volumes = slices.Compact(one.Volumes)
+		r.Connections = append(r.Connections, one)
+	}
+	slices.SortFunc(r.Connections, func(a, b connectionResult) int { return cmp.Compare(a.of.Device, b.of.Device) })
+	return r
+}
+
+func addPod(list []podResult, uid fault.PodUID) []podResult {
+	if slices.ContainsFunc(list, func(p podResult) bool { return p.UID == uid }) {
+		return list
+	}
+	return append(list, podResult{UID: uid})
+}
+
+func (r *checkResult) hasPods() bool {
+	return len(r.Plain) > 0 || slices.ContainsFunc(r.Connections, func(c connectionResult) bool { return len(c.Pods) > 0 })
+}
+
+func (r *checkResult) addPods(get func(fault.PodUID) *policy.Pod, explanations []heal.Explanation) {
+	verdicts := map[fault.PodUID]policy.Verdict{}
+	affected := map[uint64][]fault.PodUID{}
+	for _, e := range explanations {
+		verdicts[e.Pod.Key] = e.Verdict
+		for _, a := range e.Ailments {
+			if a.Connection != nil {
+				affected[a.Connection.ID] = append(affected[a.Connection.ID], e.Pod.Key)
+			}
+		}
+	}
+	name := func(list []podResult) {
+		for i := range list {
+			p := &list[i]
+			if pod := get(p.UID); pod != nil {
+				p.Namespace, p.Name = pod.Namespace, pod.Name
+			}
+			if verdict, ok := verdicts[p.UID]; ok {
+				p.Action, p.Reason, p.Explanation = verdict.Action, verdict.Reason, verdict.String()
+			}
+		}
+	}
+	name(r.Plain)
+	for i := range r.Connections {
+		c := &r.Connections[i]
+		for _, uid := range affected[c.of.ID] {
+			c.Pods = addPod(c.Pods, uid)
+		}
+		name(c.Pods)
+	}
+}
+
+func triggerResults(health fault.Health) []triggerResult {
+	results := []triggerResult{}
+	for _, t := range health.Triggers {
+		results = append(results, triggerResult{t.Name, t.Live, t.Hook, t.Reason, advice(t, health)})
+	}
+	return results
+}
+
+func advice(t fault.TriggerStatus, health fault.Health) string {
+	switch {
+	case t.Live:
+		return ""
+	case !health.FUSE:
+		return "Nothing to do: it starts with the first FUSE mount."
+	case t.Name == fault.EBPF && health.Live(fault.Fanotify):
+		return "fanotify is as fast, so only the cause of a death is missing. eBPF needs a privileged container, and Linux 5.8 or later with BTF that allows tracing programs."
+	case t.Name == fault.EBPF:
+		return "Until it works, deaths wait for the scan. It needs a privileged container, and Linux 5.8 or later with BTF that allows tracing programs."
+	case strings.Contains(t.Reason, "hostPID"):
+		return "Set hostPID: true on the pod."
+	default:
+		return "It needs a privileged container, and Linux 5.13 or later with CONFIG_FANOTIFY."
+	}
+}

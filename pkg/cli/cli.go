@@ -1,0 +1,97 @@
+// Package cli is the fusewatch command.
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"runtime/debug"
+
+	"github.com/spf13/cobra"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+	"github.com/fusewatch/fusewatch/pkg/internal/quobyte"
+)
+
+// Exit codes.
+const (
+	exitOK     = 0
+	exitFailed = 1 // run could not go on, or check found a connection that is not healthy
+	exitUnable = 2 // the command line is wrong, or check could not look
+)
+
+// exit carries an exit code, and the error to print if there is one.
+type exit struct {
+	code int
+	err  error
+}
+
+func (e exit) Error() string { return fmt.Sprint(e.err) }
+
+func failed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return exit{exitFailed, err}
+}
+
+// version is set by the Makefile.
+var version string
+
+func buildVersion() string {
+	if info, ok := debug.ReadBuildInfo(); ok && version == "" {
+		return info.Main.Version
+	}
+	return version
+}
+
+// Main runs fusewatch with the arguments after the program's name, until it is
+// done or ctx ends, and returns its exit code. The program must pass all of its
+// arguments: fusewatch starts it again as its probe helper.
+func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+	var err error
+	switch {
+	case len(args) == 1 && args[0] == probe.HelperCommand:
+		probe.Serve(stdin, stdout)
+	case quobyte.Invoked(args):
+		err = runQuobyte(ctx, args, stdout, stderr)
+	default:
+		root := newRoot()
+		root.SetArgs(append([]string{}, args...))
+		root.SetOut(stdout)
+		root.SetErr(stderr)
+		err = root.ExecuteContext(ctx)
+	}
+	if err == nil {
+		return exitOK
+	}
+	result := exit{exitUnable, err}
+	errors.As(err, &result)
+	if result.err != nil {
+		fmt.Fprintln(stderr, "fusewatch:", printable(result.err.Error()))
+	}
+	return result.code
+}
+
+func newRoot() *cobra.Command {
+	root := &cobra.Command{
+		Use:   "fusewatch",
+		Short: "Get pods back on a working mount when their FUSE daemon dies",
+		Long: `When a FUSE daemon dies, every pod on its mount is broken for good while still
+looking Ready. fusewatch sees the kernel end the connection and deletes those
+pods, so that they come back on a working mount.
+
+With --role=monitor or --role=cache it stands in for the Quobyte pod killer:
+see "fusewatch --role=monitor --help".`,
+		Version:           buildVersion(),
+		SilenceErrors:     true,
+		SilenceUsage:      true,
+		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
+	}
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
+		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
+	})
+	root.AddCommand(newRun(), newCheck(), newRelease())
+	return root
+}

@@ -1,0 +1,181 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"time"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+	"k8s.io/client-go/rest"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/detect"
+	"github.com/fusewatch/fusewatch/pkg/internal/heal"
+	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
+)
+
+func newRun() *cobra.Command {
+	var flags nodeFlags
+	var dryRun bool
+	var address, level string
+	cmd := &cobra.Command{
+		Use:   "run",
+		Short: "Watch this node's FUSE mounts and heal its pods",
+		Long: `Run the agent: as a privileged DaemonSet with hostPID, or as root on a node.
+It logs JSON to standard error, and stops on SIGTERM or SIGINT.`,
+		Example: "  sudo fusewatch run --node-name worker-1 --kubeconfig ~/.kube/config --dry-run",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			var threshold slog.Level
+			if threshold.UnmarshalText([]byte(level)) != nil {
+				return fmt.Errorf("--log-level takes debug, info, warn or error, not %q", level)
+			}
+			detection, err := flags.detection(newLogger(cmd.ErrOrStderr(), threshold))
+			if err != nil {
+				return err
+			}
+			if flags.node == "" {
+				return errors.New("no node name: set --node-name, or NODE_NAME from the pod's spec.nodeName")
+			}
+			source, err := config.Load(flags.config, dryRun)
+			if err != nil {
+				return failed(err)
+			}
+			return failed(runAgent(cmd.Context(), agent{
+				flags: flags, detection: detection, config: source, address: address, parallel: 32, whole: true,
+				pods: func(client rest.Interface, _ *detect.Detector) podSource { return pods.OnNode(client, flags.node) },
+			}))
+		},
+	}
+	flags.register(cmd.Flags())
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "report what would be done, whatever the configuration says")
+	cmd.Flags().StringVar(&address, "listen-address", ":9867", "where /metrics, /healthz and /readyz are served; empty for nowhere")
+	cmd.Flags().StringVar(&level, "log-level", "info", "debug, info, warn or error")
+	return cmd
+}
+
+type podSource interface {
+	heal.Pods
+	Run(context.Context)
+}
+
+// agent is what "run" and the Quobyte monitor differ in.
+type agent struct {
+	flags     nodeFlags
+	detection detect.Options
+	config    *config.Source
+	address   string
+	parallel  int
+	pods      func(rest.Interface, *detect.Detector) podSource
+	// whole is set if the agent may read its node and all of the node's pods.
+	whole bool
+}
+
+func runAgent(ctx context.Context, a agent) (err error) {
+	log, node := a.detection.Log, a.flags.node
+	if a.detection.KubeletDir, err = detect.Preflight(a.flags.kubeletDir); err != nil {
+		return err
+	}
+	cluster, err := clusterConfig(a.flags.kubeconfig)
+	if err != nil {
+		return err
+	}
+	// Events have a rate limit of their own, so that they never hold a deletion back.
+	client, clientErr := pods.NewClient(cluster)
+	events, eventsErr := pods.NewClient(cluster)
+	if err := errors.Join(clientErr, eventsErr); err != nil {
+		return err
+	}
+	listener, err := listen(ctx, a.address)
+	if err != nil {
+		return err
+	}
+	detector, err := detect.New(a.detection)
+	if err != nil {
+		return err
+	}
+	tuneRuntime()
+	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(events, node, log)
+	healer := heal.New(heal.Options{
+		Faults: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
+		Parallel: a.parallel, Verify: a.whole,
+	})
+	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,
+		"dryRun", a.config.Current().DryRun, "address", addressOf(listener))
+
+	tasks, ctx := errgroup.WithContext(ctx)
+	start := func(run func(context.Context)) { tasks.Go(func() error { run(ctx); return nil }) }
+	tasks.Go(func() error { return detector.Run(ctx) })
+	tasks.Go(func() error {
+		return serve(ctx, listener, monitoring{detector, source, holder, a.config, a.detection.ScanInterval}.routes(reporter.Metrics))
+	})
+	start(source.Run)
+	start(func(ctx context.Context) { a.config.Follow(ctx, log) })
+	if a.whole {
+		start(holder.Run)
+	}
+	// The reporter outlives the healer, to write the Events of its last deletions.
+	reporting, stopReporting := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopReporting()
+	start(func(context.Context) { reporter.Run(reporting) })
+	start(func(ctx context.Context) { healer.Run(ctx); stopReporting() })
+	defer log.Info("stopped")
+	return tasks.Wait()
+}
+
+// tuneRuntime keeps the agent as small on a large node as on a small one.
+func tuneRuntime() {
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), 4))
+	}
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50)
+	}
+}
+
+func listen(ctx context.Context, address string) (net.Listener, error) {
+	if address == "" {
+		return nil, nil
+	}
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+	if err != nil {
+		return nil, fmt.Errorf("the listen address %q: %w", address, err)
+	}
+	return listener, nil
+}
+
+func addressOf(listener net.Listener) string {
+	if listener == nil {
+		return ""
+	}
+	return listener.Addr().String()
+}
+
+// serve runs until ctx ends, unless listener is nil.
+func serve(ctx context.Context, listener net.Listener, handler http.Handler) error {
+	if listener == nil {
+		return nil
+	}
+	server := &http.Server{Handler: handler, ReadTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
+	done := make(chan error, 1)
+	go func() { done <- server.Serve(listener) }()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+	}
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
+	defer cancel()
+	_, _, _ = server.Shutdown(grace), server.Close(), <-done
+	return nil
+}

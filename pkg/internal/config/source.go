@@ -1,0 +1,128 @@
+package config
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+)
+
+const maxSize = 1 << 20
+
+// Source holds the last good configuration.
+type Source struct {
+	path    string
+	dryRun  bool
+	text    []byte
+	current atomic.Pointer[Config]
+	invalid atomic.Bool
+	changed chan struct{}
+}
+
+// Fixed returns a source that never changes.
+func Fixed(c *Config) *Source {
+	s := &Source{}
+	s.current.Store(c)
+	return s
+}
+
+// Load reads the file at path, if that is not empty. With dryRun, no file can switch dry run off.
+func Load(path string, dryRun bool) (*Source, error) {
+	s := &Source{path: path, dryRun: dryRun, changed: make(chan struct{}, 1)}
+	text, err := s.read()
+	if err == nil {
+		err = s.apply(text)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("configuration %q: %w", path, err)
+	}
+	return s, nil
+}
+
+// Current returns the configuration in force.
+func (s *Source) Current() *Config { return s.current.Load() }
+
+// Changed is signalled after Current has changed.
+func (s *Source) Changed() <-chan struct{} { return s.changed }
+
+// Valid reports whether the file on disk is the one in force.
+func (s *Source) Valid() bool { return !s.invalid.Load() }
+
+func (s *Source) read() ([]byte, error) {
+	if s.path == "" {
+		return nil, nil
+	}
+	// Opening a named pipe would otherwise wait for a writer.
+	file, err := os.OpenFile(s.path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	if info, err := file.Stat(); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
+		return nil, errors.New("a pipe cannot be read again, so it cannot be reloaded; use a file")
+	}
+	text, err := io.ReadAll(io.LimitReader(file, maxSize+1))
+	if len(text) > maxSize {
+		return nil, errors.New("the file is larger than 1 MiB")
+	}
+	return text, err
+}
+
+func (s *Source) apply(text []byte) error {
+	c, err := Parse(text)
+	if err != nil {
+		return err
+	}
+	c.DryRun = c.DryRun || s.dryRun
+	s.text = text
+	s.current.Store(c)
+	return nil
+}
+
+// Follow reloads the file until ctx ends. It polls, which works whichever way
+// the file is replaced; kubelet swaps a symbolic link two levels up.
+func (s *Source) Follow(ctx context.Context, log *slog.Logger) {
+	if s.path == "" {
+		return
+	}
+	var reported string
+	previous := s.text
+	for pause := time.Second; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+		pause = 2 * time.Second
+		text, err := s.read()
+		switch {
+		case err != nil || bytes.Equal(text, s.text):
+		case !bytes.Equal(text, previous):
+			// A file that is being rewritten is empty for a moment, which would end a dry run.
+			previous, pause = text, 500*time.Millisecond
+			continue
+		default:
+			if err = s.apply(text); err == nil {
+				log.Info("configuration reloaded", "dryRun", s.Current().DryRun)
+				select {
+				case s.changed <- struct{}{}:
+				default:
+				}
+			}
+		}
+		previous = text
+		s.invalid.Store(err != nil)
+		if err == nil {
+			reported = ""
+		} else if err.Error() != reported {
+			reported = err.Error()
+			log.Error("keeping the last good configuration", "path", s.path, "error", err)
+		}
+	}
+}

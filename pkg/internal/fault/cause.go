@@ -1,0 +1,49 @@
+package fault
+
+import "fmt"
+
+// CauseKind is why a connection ended. Only the eBPF trigger can tell.
+type CauseKind string
+
+// The kinds of cause.
+const (
+	Unexplained  CauseKind = "unknown"
+	Killed       CauseKind = "killed"
+	Crashed      CauseKind = "crashed"
+	Exited       CauseKind = "exited"
+	OOMKilled    CauseKind = "oom-killed"
+	Closed       CauseKind = "closed"
+	Aborted      CauseKind = "aborted"
+	ForceUnmount CauseKind = "force-unmounted"
+)
+
+// CauseKinds lists every kind of cause.
+var CauseKinds = []CauseKind{Unexplained, Killed, Crashed, Exited, OOMKilled, Closed, Aborted, ForceUnmount}
+
+// Cause says why a connection ended. It is zero while the connection is up.
+type Cause struct {
+	Kind    CauseKind
+	Process string // the name of the process that ended it, chosen by that process
+	Code    int    // the signal or the exit status
+}
+
+func (c Cause) String() string {
+	switch c.Kind {
+	case Killed:
+		return fmt.Sprintf("its daemon %q was killed by signal %d", c.Process, c.Code)
+	case Crashed:
+		return fmt.Sprintf("its daemon %q crashed with signal %d", c.Process, c.Code)
+	case Exited:
+		return fmt.Sprintf("its daemon %q exited with status %d", c.Process, c.Code)
+	case OOMKilled:
+		return fmt.Sprintf("its daemon %q was killed for lack of memory", c.Process)
+	case Closed:
+		return fmt.Sprintf("its daemon %q closed the connection", c.Process)
+	case Aborted:
+		return fmt.Sprintf("%q aborted the connection", c.Process)
+	case ForceUnmount:
+		return fmt.Sprintf("%q unmounted it by force", c.Process)
+	default:
+		return "its daemon ended or the connection was aborted"
+	}
+}

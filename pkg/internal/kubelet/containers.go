@@ -1,0 +1,80 @@
+package kubelet
+
+import (
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// The systemd cgroup driver writes a UID's dashes as underscores.
+var podCgroup = regexp.MustCompile(`[/-]pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){4}[0-9a-f]{8})(?:\.slice|/|\n|$)`)
+
+// podOf finds the pod in the text of /proc/PID/cgroup. Of a node that itself
+// runs in a pod, the inner pod comes last.
+func podOf(cgroups string) (fault.PodUID, bool) {
+	for line := range strings.Lines(cgroups) {
+		if !strings.Contains(line, "pod") {
+			continue
+		}
+		if all := podCgroup.FindAllStringSubmatch(line, -1); all != nil {
+			return fault.PodUID(strings.ReplaceAll(all[len(all)-1][1], "_", "-")), true
+		}
+	}
+	return "", false
+}
+
+// InPod reports whether this process runs in a Kubernetes pod.
+func InPod() bool { return os.Getenv("KUBERNETES_SERVICE_HOST") != "" }
+
+// SeesHostProcesses reports whether /proc shows more than this pod's own processes.
+func SeesHostProcesses() bool {
+	if os.Getpid() == 1 {
+		return false
+	}
+	comm, _ := os.ReadFile("/proc/1/comm")
+	return !InPod() || !SharesMounts("1") && string(comm) != "pause\n"
+}
+
+// SharesMounts reports whether a process is in this one's mount namespace.
+func SharesMounts(pid string) bool { return mountNamespace(pid) == mountNamespace("self") }
+
+func mountNamespace(pid string) string {
+	name, _ := os.Readlink("/proc/" + pid + "/ns/mnt")
+	return name
+}
+
+// View is the mounts that one container sees.
+type View struct {
+	Pod   fault.PodUID
+	Table *mounts.Table
+}
+
+// Views calls visit for each running container. It reads only /proc, never a
+// container's paths: those could block, or lead anywhere.
+func Views(visit func(View)) {
+	seen := map[string]bool{"": true, mountNamespace("self"): true, mountNamespace("1"): true}
+	for _, pid := range Processes() {
+		namespace := mountNamespace(pid)
+		if seen[namespace] {
+			continue
+		}
+		cgroups, _ := os.ReadFile("/proc/" + pid + "/cgroup")
+		pod, ok := podOf(string(cgroups))
+		if !ok {
+			continue
+		}
+		if table, err := mounts.Read("/proc/" + pid + "/mountinfo"); err == nil {
+			seen[namespace] = true
+			visit(View{pod, table})
+		}
+	}
+}
+
+// Processes lists the IDs of the running processes.
+func Processes() []string {
+	return slices.DeleteFunc(names("/proc"), func(name string) bool { return name[0] < '0' || name[0] > '9' })
+}

@@ -1,0 +1,182 @@
+// Package kubelet knows kubelet's disk layout, its drivers' sockets, and its containers' own mount tables.
+package kubelet
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+const (
+	csiPlugin   = "kubernetes.io~csi"
+	stagingRoot = "plugins/kubernetes.io/csi"
+	recordName  = "vol_data.json"
+)
+
+// Dir is kubelet's root directory, absolute and free of symbolic links.
+type Dir string
+
+// Place is what kubelet keeps at a path.
+type Place struct {
+	Pod  fault.PodUID // empty for a staging mount
+	Kind fault.UseKind
+	Name string
+	// Nested is set if the path is below the mount point that kubelet chose.
+	Nested bool
+	// Record is the folder that should hold the volume's vol_data.json.
+	Record string
+	// FlexDriver is the driver of a flexVolume, which has no record.
+	FlexDriver string
+}
+
+// Contains reports whether path is below the kubelet directory.
+func (d Dir) Contains(path string) bool {
+	return len(path) > len(d) && path[len(d)] == '/' && path[:len(d)] == string(d)
+}
+
+// Locate says what a mount point is to kubelet, from its path alone.
+func (d Dir) Locate(path string) (Place, bool) {
+	if !d.Contains(path) {
+		return Place{}, false
+	}
+	rest := path[len(d)+1:]
+	if staged, ok := strings.CutPrefix(rest, stagingRoot+"/"); ok {
+		p := strings.SplitN(staged, "/", 4)
+		if len(p) < 3 || p[2] != "globalmount" {
+			return Place{}, false
+		}
+		return Place{Nested: len(p) > 3, Record: d.join(stagingRoot, p[0], p[1])}, true
+	}
+	p := strings.SplitN(rest, "/", 7)
+	if len(p) < 5 || p[0] != "pods" || p[1] == "" {
+		return Place{}, false
+	}
+	place := Place{Pod: fault.PodUID(p[1]), Name: p[4], Nested: len(p) > 6}
+	switch {
+	case p[2] == "volume-subpaths" && len(p) >= 6:
+		place.Kind, place.Name = fault.SubPath, p[3]
+	case p[2] != "volumes":
+		return Place{}, false
+	case p[3] == csiPlugin && len(p) >= 6 && p[5] == "mount":
+		place.Kind = fault.CSI
+	case p[3] == "kubernetes.io~local-volume":
+		return Place{Pod: place.Pod, Kind: fault.HostPath, Name: place.Name, Nested: len(p) > 5}, true
+	case isFlex(p[3]):
+		return Place{Pod: place.Pod, Kind: fault.Flex, Name: place.Name, Nested: len(p) > 5, FlexDriver: flexDriver(p[3])}, true
+	default:
+		return Place{}, false
+	}
+	place.Record = d.join("pods", p[1], "volumes", csiPlugin, place.Name)
+	return place, true
+}
+
+func isFlex(plugin string) bool       { return !strings.HasPrefix(plugin, "kubernetes.io~") }
+func flexDriver(plugin string) string { return strings.ReplaceAll(plugin, "~", "/") }
+
+func (d Dir) join(parts ...string) string { return string(d) + "/" + strings.Join(parts, "/") }
+
+// Use describes the pod's mount at a place. Its Volume is zero if the record cannot be read.
+func (d Dir) Use(place Place, path string) fault.Use {
+	use := fault.Use{Pod: place.Pod, Kind: place.Kind, Name: place.Name, Path: path}
+	use.Volume.Driver = place.FlexDriver
+	if place.Record == "" {
+		return use
+	}
+	use.Volume, _ = ReadVolume(place.Record)
+	if use.Volume.Driver != "" || place.Kind != fault.SubPath {
+		return use
+	}
+	// kubelet binds subPaths of every kind of volume in the same place. It
+	// keeps no folder for a hostPath volume.
+	if _, err := os.Lstat(place.Record); err == nil {
+		return use
+	}
+	for _, plugin := range names(d.join("pods", string(place.Pod), "volumes")) {
+		for _, name := range names(d.join("pods", string(place.Pod), "volumes", plugin)) {
+			if name == place.Name && isFlex(plugin) {
+				use.Volume.Driver = flexDriver(plugin)
+				return use
+			}
+		}
+	}
+	use.Kind = fault.HostPath
+	return use
+}
+
+// CSIUses lists the CSI volumes for which kubelet has a record in a pod's folder, mounted or not.
+func (d Dir) CSIUses(pod fault.PodUID) []fault.Use {
+	var uses []fault.Use
+	folder := d.join("pods", string(pod), "volumes", csiPlugin)
+	for _, name := range names(folder) {
+		if volume, err := ReadVolume(folder + "/" + name); err == nil {
+			uses = append(uses, fault.Use{Pod: pod, Kind: fault.CSI, Name: name, Volume: volume, Path: folder + "/" + name + "/mount"})
+		}
+	}
+	return uses
+}
+
+// StagedAt returns when kubelet last staged a volume. It is false once the volume is unstaged.
+// kubelet keeps this record for drivers that do not stage too.
+func (d Dir) StagedAt(v fault.Volume) (time.Time, bool) {
+	if v.Handle == "" {
+		return time.Time{}, false
+	}
+	info, err := os.Lstat(d.StagingRecord(v) + "/" + recordName)
+	if err != nil {
+		return time.Time{}, !errors.Is(err, os.ErrNotExist)
+	}
+	return info.ModTime(), true
+}
+
+// StagingRecord returns the folder in which kubelet stages a volume.
+func (d Dir) StagingRecord(v fault.Volume) string {
+	sum := sha256.Sum256([]byte(v.Handle))
+	return d.join(stagingRoot, v.Driver, hex.EncodeToString(sum[:]))
+}
+
+// ReadVolume reads the vol_data.json in a folder. kubelet does not write it atomically.
+func ReadVolume(folder string) (fault.Volume, error) {
+	file, err := os.OpenFile(filepath.Join(folder, recordName), os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
+	if err != nil {
+		return fault.Volume{}, err
+	}
+	defer file.Close()
+	_ = file.SetReadDeadline(time.Now().Add(time.Second)) // takes effect only on a pipe
+	return parseVolume(io.LimitReader(file, 1<<20))
+}
+
+func parseVolume(r io.Reader) (fault.Volume, error) {
+	var record struct {
+		Driver string `json:"driverName"`
+		Handle string `json:"volumeHandle"`
+	}
+	if err := json.NewDecoder(r).Decode(&record); err != nil {
+		return fault.Volume{}, fmt.Errorf("%s: %w", recordName, err)
+	}
+	if record.Driver == "" || strings.Contains(record.Driver, "/") {
+		return fault.Volume{}, fmt.Errorf("%s: bad driver name %q", recordName, record.Driver)
+	}
+	return fault.Volume(record), nil
+}
+
+// names lists a folder without looking at its entries, which may be dead mounts.
+func names(folder string) []string {
+	dir, err := os.OpenFile(folder, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if err != nil {
+		return nil
+	}
+	defer dir.Close()
+	list, _ := dir.Readdirnames(-1)
+	return list
+}

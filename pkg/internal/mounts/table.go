@@ -1,0 +1,175 @@
+// Package mounts reads mount tables, and tells when this process's own has changed.
+package mounts
+
+import (
+	"bytes"
+	"fmt"
+	"iter"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// Mount is one mount that a path leads to.
+type Mount struct {
+	Device fault.Device
+	Type   string
+	Path   string
+	Root   string // the directory within the file system that is mounted
+	// Entry is the first FUSE or autofs mount point on the way to Path. If it
+	// is not Path itself, looking Path up can block on another daemon.
+	Entry string
+	// Propagates is set if mounts made elsewhere can appear below this one.
+	Propagates bool
+	// Owner is set for a FUSE mount without allow_other, which only that user may use.
+	Owner *Owner
+}
+
+// Owner is the user who made a FUSE mount.
+type Owner struct{ UID, GID uint32 }
+
+// IsFUSE reports whether the mount is served through /dev/fuse.
+func (m Mount) IsFUSE() bool { return isFUSE(m.Type) }
+
+func isFUSE(fsType string) bool {
+	base, _, _ := strings.Cut(fsType, ".")
+	return base == "fuse" || base == "fuseblk"
+}
+
+// Table is one reading of a mountinfo file.
+type Table struct {
+	infos    []*mountinfo.Info
+	children map[attachment]*mountinfo.Info
+}
+
+type attachment struct {
+	parent int
+	path   string
+}
+
+// outside is the parent of the mounts whose real parent the table does not show.
+const outside = -1
+
+// Self is this process's own mountinfo file.
+const Self = "/proc/self/mountinfo"
+
+// Read reads a mountinfo file.
+func Read(path string) (*Table, error) {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the mount table: %w", err)
+	}
+	return Parse(text), nil
+}
+
+// Parse reads mountinfo text, leaving out lines that it cannot understand.
+func Parse(text []byte) *Table {
+	infos, err := mountinfo.GetMountsFromReader(bytes.NewReader(text), nil)
+	if err != nil {
+		infos = nil
+		for line := range bytes.Lines(text) {
+			one, _ := mountinfo.GetMountsFromReader(bytes.NewReader(line), nil)
+			infos = append(infos, one...)
+		}
+	}
+	shown := make(map[int]bool, len(infos))
+	for _, info := range infos {
+		shown[info.ID] = true
+	}
+	t := &Table{infos: infos, children: make(map[attachment]*mountinfo.Info, len(infos))}
+	for _, info := range infos {
+		if info.Parent == info.ID || !shown[info.Parent] {
+			info.Parent = outside
+		}
+		t.children[attachment{info.Parent, info.Mountpoint}] = info
+	}
+	return t
+}
+
+// Visible yields the mounts that nothing covers, among those whose type and path are wanted.
+func (t *Table) Visible(wanted func(fuse bool, path string) bool) iter.Seq[Mount] {
+	return func(yield func(Mount) bool) {
+		for _, info := range t.infos {
+			if !wanted(isFUSE(info.FSType), info.Mountpoint) {
+				continue
+			}
+			if top, entry := t.resolve(info.Mountpoint); top == info && !yield(describe(info, entry)) {
+				return
+			}
+		}
+	}
+}
+
+// Containing returns the mount on which an absolute, clean path lies.
+func (t *Table) Containing(path string) (Mount, bool) {
+	top, entry := t.resolve(path)
+	if top == nil {
+		return Mount{}, false
+	}
+	return describe(top, entry), true
+}
+
+// resolve crosses mount points as the kernel's own path lookup does.
+func (t *Table) resolve(path string) (top *mountinfo.Info, entry string) {
+	id := outside
+	if top = t.children[attachment{id, "/"}]; top != nil {
+		id = top.ID
+	}
+	for end := 2; end <= len(path); end++ {
+		if end < len(path) && path[end] != '/' {
+			continue
+		}
+		// The bound matters only if IDs, reused during the read, form a cycle.
+		for range t.infos {
+			child := t.children[attachment{id, path[:end]}]
+			if child == nil {
+				break
+			}
+			top, id = child, child.ID
+		}
+		if entry == "" && top != nil && (isFUSE(top.FSType) || top.FSType == "autofs") {
+			entry = top.Mountpoint
+		}
+	}
+	return top, entry
+}
+
+func describe(info *mountinfo.Info, entry string) Mount {
+	// The parser's strings are parts of whole lines, which should not be kept alive.
+	m := Mount{
+		Device:     fault.NewDevice(uint32(info.Major), uint32(info.Minor)),
+		Type:       strings.Clone(info.FSType),
+		Path:       strings.Clone(info.Mountpoint),
+		Root:       strings.Clone(info.Root),
+		Propagates: strings.Contains(info.Optional, "shared:") || strings.Contains(info.Optional, "master:"),
+	}
+	m.Entry = m.Path
+	if entry != "" && len(entry) < len(m.Path) {
+		m.Entry = m.Path[:len(entry)]
+	}
+	if m.IsFUSE() {
+		m.Owner = owner(info.VFSOptions)
+	}
+	return m
+}
+
+func owner(options string) *Owner {
+	var o Owner
+	for option := range strings.SplitSeq(options, ",") {
+		name, value, _ := strings.Cut(option, "=")
+		id, _ := strconv.ParseUint(value, 10, 32)
+		switch name {
+		case "allow_other":
+			return nil
+		case "user_id":
+			o.UID = uint32(id)
+		case "group_id":
+			o.GID = uint32(id)
+		}
+	}
+	return &o
+}

@@ -1,0 +1,67 @@
+package mounts
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"golang.org/x/sys/unix"
+)
+
+// Watch follows changes to this process's mount table.
+type Watch struct {
+	// Polling mountinfo consumes the change, so each of the two uses has its own descriptor.
+	waitFD, versionFD int
+	stopFD            int
+
+	mu      sync.Mutex
+	version uint64
+}
+
+// NewWatch starts following changes.
+func NewWatch() (*Watch, error) {
+	var w Watch
+	var errs [3]error
+	w.waitFD, errs[0] = unix.Open(Self, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	w.versionFD, errs[1] = unix.Open(Self, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	w.stopFD, errs[2] = unix.Eventfd(0, unix.EFD_CLOEXEC)
+	if err := errors.Join(errs[:]...); err != nil {
+		w.Close()
+		return nil, fmt.Errorf("watch %s: %w", Self, err)
+	}
+	return &w, nil
+}
+
+// Version returns a number that grows whenever the table has changed since the last call.
+func (w *Watch) Version() uint64 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(w.versionFD), Events: unix.POLLPRI}}, 0); n != 0 {
+		w.version++
+	}
+	return w.version
+}
+
+// Notify sends on changed after each change, until ctx ends. The changes that
+// happen while a send waits come as one.
+func (w *Watch) Notify(ctx context.Context, changed chan<- struct{}) {
+	defer context.AfterFunc(ctx, func() { _, _ = unix.Write(w.stopFD, []byte{1, 0, 0, 0, 0, 0, 0, 0}) })()
+	fds := []unix.PollFd{{Fd: int32(w.waitFD), Events: unix.POLLPRI}, {Fd: int32(w.stopFD), Events: unix.POLLIN}}
+	for ctx.Err() == nil {
+		if _, err := unix.Poll(fds, -1); err != nil {
+			continue
+		}
+		select {
+		case changed <- struct{}{}:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// Close ends the watch. Notify must have returned.
+func (w *Watch) Close() {
+	for _, fd := range []int{w.waitFD, w.versionFD, w.stopFD} {
+		_ = unix.Close(fd)
+	}
+}

@@ -1,0 +1,116 @@
+package pods
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// Informer holds pods, by the name of their folder on the node.
+type Informer struct {
+	controller cache.Controller
+	changed    chan struct{}
+
+	mu   sync.RWMutex
+	pods map[fault.PodUID]*policy.Pod
+}
+
+// stored is what client-go keeps in place of each whole pod.
+type stored struct {
+	metav1.ObjectMeta
+	pod *policy.Pod
+}
+
+// OnNode follows the pods of one node. An empty name would select the unscheduled pods.
+func OnNode(client rest.Interface, node string) *Informer {
+	return newInformer(client, fields.OneTermEqualSelector("spec.nodeName", node))
+}
+
+// Everywhere follows every pod of the cluster.
+func Everywhere(client rest.Interface) *Informer { return newInformer(client, fields.Everything()) }
+
+func newInformer(client rest.Interface, selector fields.Selector) *Informer {
+	i := &Informer{changed: make(chan struct{}, 1), pods: map[fault.PodUID]*policy.Pod{}}
+	_, i.controller = cache.NewInformerWithOptions(cache.InformerOptions{
+		ListerWatcher: cache.NewListWatchFromClient(client, "pods", metav1.NamespaceAll, selector),
+		ObjectType:    &corev1.Pod{},
+		Transform: func(object any) (any, error) {
+			pod, ok := object.(*corev1.Pod)
+			if !ok {
+				return object, nil
+			}
+			return &stored{metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, ResourceVersion: pod.ResourceVersion}, Trim(pod)}, nil
+		},
+		Handler: cache.ResourceEventHandlerFuncs{
+			AddFunc:    func(added any) { i.replace(nil, unwrap(added)) },
+			UpdateFunc: func(old, updated any) { i.replace(unwrap(old), unwrap(updated)) },
+			DeleteFunc: func(deleted any) { i.replace(unwrap(deleted), nil) },
+		},
+	})
+	return i
+}
+
+func unwrap(object any) *policy.Pod {
+	if tombstone, ok := object.(cache.DeletedFinalStateUnknown); ok {
+		object = tombstone.Obj
+	}
+	if s, ok := object.(*stored); ok {
+		return s.pod
+	}
+	return nil
+}
+
+// replace also serves a delete and a create that arrive as one update with a new UID.
+func (i *Informer) replace(old, pod *policy.Pod) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	if old != nil {
+		delete(i.pods, old.Key)
+	}
+	if pod != nil {
+		if old != nil && old.UID == pod.UID {
+			pod.Arrived = old.Arrived
+		} else if now := time.Now(); now.Sub(pod.Arrived).Abs() < time.Minute {
+			pod.Arrived = now // the API's own time is in whole seconds, and by another clock
+		}
+		i.pods[pod.Key] = pod
+	}
+	select {
+	case i.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Run follows the API server until ctx ends.
+func (i *Informer) Run(ctx context.Context) { i.controller.RunWithContext(ctx) }
+
+// Synced reports whether the first list has arrived whole.
+func (i *Informer) Synced() bool { return i.controller.HasSynced() }
+
+// Changed is signalled after a pod has changed. It serves one receiver.
+func (i *Informer) Changed() <-chan struct{} { return i.changed }
+
+// Get returns a pod, or nil.
+func (i *Informer) Get(key fault.PodUID) *policy.Pod {
+	i.mu.RLock()
+	defer i.mu.RUnlock()
+	return i.pods[key]
+}
+
+// All returns the pods in no particular order.
+func (i *Informer) All() []*policy.Pod {
+	i.mu.RLock()
+	defer i.mu.RUnlock()
+	return slices.Collect(maps.Values(i.pods))
+}

@@ -1,0 +1,108 @@
+package pods
+
+import (
+	"bytes"
+	"encoding/json"
+	"path"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// Trim keeps just what deciding needs of a pod.
+func Trim(pod *corev1.Pod) *policy.Pod {
+	p := &policy.Pod{
+		Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID), ResourceVersion: pod.ResourceVersion,
+		Key:              fault.PodUID(pod.UID),
+		Labels:           pod.Labels,
+		Annotation:       pod.Annotations[policy.Annotation],
+		Arrived:          pod.CreationTimestamp.Time,
+		Pending:          pod.Status.Phase == corev1.PodPending,
+		Finished:         finished(pod),
+		RunsToCompletion: pod.Spec.RestartPolicy != corev1.RestartPolicyAlways,
+		PassesTaint:      slices.ContainsFunc(pod.Spec.Tolerations, toleratesHold) || namesItsNode(pod),
+		Grace:            corev1.DefaultTerminationGracePeriodSeconds * time.Second,
+	}
+	if hash, ok := pod.Annotations[corev1.MirrorPodAnnotationKey]; ok {
+		p.Static, p.Key = true, fault.PodUID(hash)
+	}
+	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
+		p.Owner = policy.Owner{APIVersion: owner.APIVersion, Kind: owner.Kind, Name: owner.Name, UID: string(owner.UID)}
+	}
+	if seconds := pod.Spec.TerminationGracePeriodSeconds; seconds != nil {
+		p.Grace = time.Duration(min(*seconds, 1<<32)) * time.Second
+	}
+	if pod.DeletionTimestamp != nil {
+		p.Deadline = pod.DeletionTimestamp.Time
+	}
+	for _, v := range pod.Spec.Volumes {
+		p.LocalData = p.LocalData || v.EmptyDir != nil || v.Ephemeral != nil
+		volume := policy.PodVolume{Source: policy.Source{Name: v.Name}}
+		switch {
+		case v.PersistentVolumeClaim != nil:
+			volume.Claim = v.PersistentVolumeClaim.ClaimName
+		case v.Ephemeral != nil:
+			volume.Claim = pod.Name + "-" + v.Name
+		case v.CSI != nil:
+			volume.Source.Kind, volume.Source.Volume.Driver = fault.CSI, v.CSI.Driver
+		case v.FlexVolume != nil:
+			volume.Source.Kind, volume.Source.Volume.Driver = fault.Flex, v.FlexVolume.Driver
+		case v.HostPath != nil:
+			volume.Source.Kind = fault.HostPath
+		default:
+			continue
+		}
+		volume.MountPaths = mountPaths(pod, v.Name)
+		p.Volumes = append(p.Volumes, volume)
+	}
+	return p
+}
+
+func mountPaths(pod *corev1.Pod, volume string) (paths []string) {
+	for _, containers := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
+		for i := range containers {
+			for _, mount := range containers[i].VolumeMounts {
+				if mount.Name == volume {
+					paths = append(paths, path.Join("/", mount.MountPath))
+				}
+			}
+		}
+	}
+	return paths
+}
+
+// finished does not wait for the phase, which changes only once the sidecars have stopped too.
+func finished(pod *corev1.Pod) bool {
+	if pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed {
+		return true
+	}
+	mayRun := func(status corev1.ContainerStatus) bool {
+		ended := status.State.Terminated
+		return ended == nil || ended.ExitCode != 0 && pod.Spec.RestartPolicy == corev1.RestartPolicyOnFailure
+	}
+	statuses := pod.Status.ContainerStatuses
+	return pod.Spec.RestartPolicy != corev1.RestartPolicyAlways && len(statuses) > 0 && !slices.ContainsFunc(statuses, mayRun)
+}
+
+func toleratesHold(t corev1.Toleration) bool {
+	return t.ToleratesTaint(&corev1.Taint{Key: policy.Taint, Effect: corev1.TaintEffectNoSchedule})
+}
+
+// namesItsNode reports whether the pod bypassed the scheduler. Every bound pod
+// has a nodeName, but only one that was created with it has a manager for that field.
+func namesItsNode(pod *corev1.Pod) bool {
+	return slices.ContainsFunc(pod.ManagedFields, func(entry metav1.ManagedFieldsEntry) bool {
+		if entry.FieldsV1 == nil || entry.Subresource != "" || !bytes.Contains(entry.FieldsV1.Raw, []byte(`"f:nodeName"`)) {
+			return false
+		}
+		var managed struct {
+			Spec map[string]json.RawMessage `json:"f:spec"`
+		}
+		return json.Unmarshal(entry.FieldsV1.Raw, &managed) == nil && managed.Spec["f:nodeName"] != nil
+	})
+}

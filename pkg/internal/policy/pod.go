@@ -1,0 +1,77 @@
+package policy
+
+import (
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// The pod annotation, and its values.
+const (
+	Annotation       = "fusewatch.io/action"
+	AnnotationReport = "report"
+	AnnotationDelete = "delete"
+)
+
+// Taint is the key of the NoSchedule taint with which a node is held.
+const Taint = "fusewatch.io/restaging"
+
+// Pod is as much of a pod as deciding needs. It is never changed once shared.
+type Pod struct {
+	Namespace, Name string
+	UID             string
+	ResourceVersion string
+	Key             fault.PodUID // its folder's name on the node
+	Labels          map[string]string
+	Annotation      string
+	Owner           Owner
+	Arrived         time.Time // when it was first seen on this node
+
+	Static           bool
+	Pending          bool
+	Finished         bool
+	RunsToCompletion bool
+	LocalData        bool
+	PassesTaint      bool // its replacement could land during a hold
+
+	Grace    time.Duration
+	Deadline time.Time // when its grace period ends, if it is terminating
+	Volumes  []PodVolume
+}
+
+// Owner is a pod's controller. It is zero for a bare pod.
+type Owner struct{ APIVersion, Kind, Name, UID string }
+
+// GroupKind tells a built-in kind from a custom one of the same name.
+func (o Owner) GroupKind() schema.GroupKind {
+	return schema.FromAPIVersionAndKind(o.APIVersion, o.Kind).GroupKind()
+}
+
+// PodVolume is a volume in a pod's spec that could be on FUSE.
+type PodVolume struct {
+	Claim      string // if set, Source must be looked up
+	Source     Source
+	MountPaths []string // inside the pod's containers
+}
+
+// Source is what stands behind a pod's volume. Its Kind is empty if that cannot be FUSE.
+type Source struct {
+	Kind   fault.UseKind
+	Name   string
+	Volume fault.Volume
+}
+
+// Terminating reports whether the pod has been deleted.
+func (p *Pod) Terminating() bool { return !p.Deadline.IsZero() }
+
+// Workload is the same for a pod and its replacements.
+func (p *Pod) Workload() string {
+	if p.Owner.UID != "" {
+		return p.Owner.UID
+	}
+	return p.String()
+}
+
+func (p *Pod) String() string { return p.Namespace + "/" + p.Name }

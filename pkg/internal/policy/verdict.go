@@ -1,0 +1,117 @@
+package policy
+
+import (
+	"maps"
+	"slices"
+	"time"
+)
+
+// Action is what to do with a pod.
+type Action string
+
+// The actions. A decision is made anew whenever anything changes, so none but Delete is final.
+const (
+	Ignore Action = "ignore"
+	Wait   Action = "wait"
+	Spare  Action = "spare"
+	Delete Action = "delete"
+)
+
+// Verdict is a decision and its reason.
+type Verdict struct {
+	Action Action
+	Reason Reason
+	Detail string    // the particulars, such as the pod that is in the way
+	Until  time.Time // when time alone may change the verdict
+}
+
+func (v Verdict) String() string {
+	if v.Detail == "" {
+		return reasons[v.Reason]
+	}
+	return reasons[v.Reason] + " (" + v.Detail + ")"
+}
+
+// NeedsPerson reports whether a pod stays broken until someone acts.
+func (v Verdict) NeedsPerson() bool {
+	return v.Action == Spare && v.Reason != Finished && v.Reason != NotDead
+}
+
+// Reason is why a pod is or is not deleted. The values appear in metrics and Events.
+type Reason string
+
+// The reasons.
+const (
+	MountDead   Reason = "MountDead"
+	Terminating Reason = "Terminating"
+
+	DriverRepair Reason = "DriverRepair"
+	MayFinish    Reason = "MayFinish"
+	LookingUp    Reason = "LookingUp"
+	Restaging    Reason = "Restaging"
+
+	NotDead           Reason = "NotDead"
+	HostPath          Reason = "HostPath"
+	PlainDirectory    Reason = "PlainDirectory"
+	UnknownVolume     Reason = "UnknownVolume"
+	Finished          Reason = "Finished"
+	StaticPod         Reason = "StaticPod"
+	NoOwner           Reason = "NoOwner"
+	OwnerKind         Reason = "OwnerKind"
+	JobWouldFail      Reason = "JobWouldFail"
+	Annotated         Reason = "Annotated"
+	BadAnnotation     Reason = "BadAnnotation"
+	DriverExcluded    Reason = "DriverExcluded"
+	NamespaceExcluded Reason = "NamespaceExcluded"
+	LabelsExcluded    Reason = "LabelsExcluded"
+	LocalData         Reason = "LocalData"
+	DryRun            Reason = "DryRun"
+	BackingOff        Reason = "BackingOff"
+	EvictionRefused   Reason = "EvictionRefused"
+	APIRefused        Reason = "APIRefused"
+	StuckTerminating  Reason = "StuckTerminating"
+
+	RestagingOff Reason = "RestagingOff"
+	UserInTheWay Reason = "UserInTheWay"
+	BudgetSpent  Reason = "BudgetSpent"
+	DriverDown   Reason = "DriverDown"
+)
+
+var reasons = map[Reason]string{
+	MountDead:   "its replacement will get a working mount",
+	Terminating: "it is already terminating",
+
+	DriverRepair: "the driver may repair the mount by itself",
+	MayFinish:    "it runs to completion and may just be finishing",
+	LookingUp:    "its claims or its Job are being looked up",
+	Restaging:    "the volume is about to be staged again",
+
+	NotDead:           "the kernel has not ended the connection, so it may recover",
+	HostPath:          "the volume is a path on the host, so a replacement would get the same mount",
+	PlainDirectory:    "what it has written is on the node's disk and would be lost with it",
+	UnknownVolume:     "kubelet's record of the volume is unreadable, so the volume may be staged",
+	Finished:          "it has finished",
+	StaticPod:         "it is a static pod, which deleting does not restart",
+	NoOwner:           "it has no owner, so it would not come back",
+	OwnerKind:         "its owner's kind is not listed in ownerKinds, so it might not come back",
+	JobWouldFail:      "its Job has no podFailurePolicy that ignores disruptions, so deleting would count as a failure",
+	Annotated:         "it is annotated " + Annotation + ": " + AnnotationReport,
+	BadAnnotation:     "its " + Annotation + " annotation is neither report nor delete",
+	DriverExcluded:    "the configuration excludes the driver",
+	NamespaceExcluded: "the configuration excludes its namespace",
+	LabelsExcluded:    "the configuration's podSelector does not match it",
+	LocalData:         "it has local data, which the configuration spares",
+	DryRun:            "this is a dry run",
+	BackingOff:        "deleting has not helped, so the agent is backing off",
+	EvictionRefused:   "its eviction was refused and will be tried again",
+	APIRefused:        "the API server refuses a request that healing needs",
+	StuckTerminating:  "it was deleted but is still terminating",
+
+	RestagingOff: "the volume is staged and restaging is switched off",
+	UserInTheWay: "the volume is staged and not all of its users can be replaced",
+	BudgetSpent:  "the volume is staged and the node has been held too long lately",
+	DriverDown:   "the volume is staged and its driver is down",
+}
+
+// Reasons lists every reason.
+func Reasons() []Reason { return slices.Sorted(maps.Keys(reasons)) }

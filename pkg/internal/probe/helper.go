@@ -1,0 +1,206 @@
+package probe
+
+import (
+	"context"
+	"encoding/gob"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// HelperCommand is the argument with which the agent's binary must call Serve.
+const HelperCommand = "probe-helper"
+
+// Helper runs probes in a child process. A thread whose request a daemon has
+// read but not answered survives SIGKILL and keeps its process from exiting, so
+// no such thread may be the agent's own.
+type Helper struct {
+	Timeout time.Duration // after which a probe is Late
+
+	mu    sync.Mutex
+	child *child
+}
+
+type request struct {
+	ID      uint64
+	Mount   mounts.Mount
+	Timeout time.Duration
+}
+
+type reply struct {
+	ID     uint64
+	Result Result
+}
+
+// Probe asks the daemon behind a mount and waits for its answer, however long
+// that takes. It calls late if the timeout passes first.
+func (h *Helper) Probe(ctx context.Context, m mounts.Mount, late func()) Result {
+	c, err := h.running()
+	if err != nil {
+		return Result{Unreachable, err.Error()}
+	}
+	// A helper that was killed while a thread was stuck keeps its pipes open.
+	silence := time.AfterFunc(h.Timeout+time.Minute, c.stop)
+	defer silence.Stop()
+	results := c.send(request{Mount: m, Timeout: h.Timeout})
+	for {
+		select {
+		case result := <-results:
+			if result.Outcome != Late {
+				return result
+			}
+			silence.Stop()
+			late()
+		case <-c.stopped:
+			return Result{Unreachable, "the probe helper stopped"}
+		case <-ctx.Done():
+			return Result{Unreachable, ctx.Err().Error()}
+		}
+	}
+}
+
+// Close ends the child. No probe may be started afterwards.
+func (h *Helper) Close() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.child == nil {
+		return
+	}
+	h.child.stop()
+	select {
+	case <-h.child.reaped:
+	case <-time.After(500 * time.Millisecond): // it is stuck until its daemon answers or dies
+	}
+}
+
+func (h *Helper) running() (*child, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.child != nil {
+		select {
+		case <-h.child.stopped:
+		default:
+			return h.child, nil
+		}
+	}
+	c, err := startChild()
+	if err != nil {
+		return nil, fmt.Errorf("start the probe helper: %w", err)
+	}
+	h.child = c
+	return c, nil
+}
+
+type child struct {
+	stop            func()
+	stopped, reaped chan struct{}
+
+	mu       sync.Mutex
+	requests *gob.Encoder
+	lastID   uint64
+	waiting  sync.Map // request ID to chan Result
+}
+
+func startChild() (*child, error) {
+	// It gets none of the agent's output: a container runtime waits for that to close.
+	cmd := exec.Command("/proc/self/exe", HelperCommand)
+	cmd.Args[0] = "fusewatch"
+	cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
+	in, inErr := cmd.StdinPipe()
+	out, outErr := cmd.StdoutPipe()
+	if err := errors.Join(inErr, outErr, cmd.Start()); err != nil {
+		return nil, err
+	}
+	c := &child{requests: gob.NewEncoder(in), stopped: make(chan struct{}), reaped: make(chan struct{})}
+	c.stop = sync.OnceFunc(func() {
+		close(c.stopped)
+		_, _, _ = cmd.Process.Kill(), in.Close(), out.Close()
+	})
+	go func() {
+		defer close(c.reaped)
+		c.deliver(gob.NewDecoder(out))
+		c.stop()
+		_ = cmd.Wait()
+	}()
+	return c, nil
+}
+
+func (c *child) send(r request) <-chan Result {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.lastID++
+	r.ID = c.lastID
+	results := make(chan Result, 2) // Late, then the answer
+	c.waiting.Store(r.ID, results)
+	if err := c.requests.Encode(r); err != nil {
+		c.stop()
+	}
+	return results
+}
+
+func (c *child) deliver(replies *gob.Decoder) {
+	for {
+		var r reply
+		if replies.Decode(&r) != nil {
+			return
+		}
+		if results, ok := c.waiting.Load(r.ID); ok {
+			results.(chan Result) <- r.Result
+		}
+		if r.Result.Outcome != Late {
+			c.waiting.Delete(r.ID)
+		}
+	}
+}
+
+// Serve is the helper process's main function. It returns when the agent goes away.
+func Serve(in io.Reader, out io.Writer) {
+	debug.SetGCPercent(25)
+	requests, replies := gob.NewDecoder(in), gob.NewEncoder(out)
+	var mu sync.Mutex
+	send := func(id uint64, result Result) {
+		mu.Lock()
+		defer mu.Unlock()
+		_ = replies.Encode(reply{id, result})
+	}
+	for {
+		var r request
+		if requests.Decode(&r) != nil {
+			return
+		}
+		done := make(chan Result, 1)
+		go func() { done <- ask(r.Mount) }()
+		// Probes take turns, so that only slow daemons cost a thread each.
+		select {
+		case result := <-done:
+			send(r.ID, result)
+		case <-time.After(5 * time.Millisecond):
+			go func() {
+				select {
+				case result := <-done:
+					send(r.ID, result)
+				case <-time.After(r.Timeout):
+					send(r.ID, Result{Outcome: Late})
+					send(r.ID, <-done)
+				}
+			}()
+		}
+	}
+}
+
+func ask(m mounts.Mount) Result {
+	clone, err := Open(m)
+	if err != nil {
+		return Result{Unreachable, err.Error()}
+	}
+	defer clone.Close()
+	clone.dropTree()
+	return clone.Ask()
+}

@@ -1,0 +1,174 @@
+// Package probe finds out one connection's state, without ever being held by it.
+package probe
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"runtime"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// A name under "security." reaches the daemon whatever the mount's options are.
+const attribute = "security.fusewatch"
+
+// Outcome is how a probe went.
+type Outcome int
+
+// The outcomes of a probe.
+const (
+	Unreachable Outcome = iota // the path did not lead to the connection
+	Answered
+	Failed
+	Late // no answer yet
+)
+
+// Result is a probe's outcome, with the error behind it.
+type Result struct {
+	Outcome Outcome
+	Detail  string
+}
+
+// Clone is a private copy of one mount. It keeps the connection alive until it is closed.
+type Clone struct {
+	tree, fd int
+	owner    *mounts.Owner
+}
+
+// Open copies a mount, so that using it never makes an unmount fail.
+//
+// Even looking a mount point up holds the mount for a moment, and an unmount in
+// that moment gets EBUSY. So the copy is taken from the directory above, and is
+// cut off from unmount propagation before anything steps onto it.
+func Open(m mounts.Mount) (*Clone, error) {
+	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_NO_AUTOMOUNT | unix.AT_SYMLINK_NOFOLLOW
+	above := filepath.Dir(m.Entry)
+	tree, err := unix.OpenTree(unix.AT_FDCWD, above, flags|unix.AT_RECURSIVE)
+	if err != nil {
+		return nil, fmt.Errorf("open_tree: %w", err)
+	}
+	c := &Clone{tree: tree, owner: m.Owner}
+	err = unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Propagation: unix.MS_PRIVATE})
+	switch {
+	case err == nil:
+		c.fd, err = unix.Openat(tree, "./"+strings.TrimPrefix(m.Path, above), unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	case errors.Is(err, unix.ENOSYS): // before Linux 5.12
+		c.dropTree()
+		c.fd, err = unix.OpenTree(unix.AT_FDCWD, m.Path, flags)
+	}
+	if err != nil {
+		c.dropTree()
+		return nil, fmt.Errorf("open the mount point: %w", err)
+	}
+	if device, err := deviceOf(c.fd); err != nil || device != m.Device {
+		c.Close()
+		return nil, errors.New("the path does not lead to the mount, or the mount is unbindable")
+	}
+	return c, nil
+}
+
+// deviceOf never asks the daemon.
+func deviceOf(fd int) (fault.Device, error) {
+	var stat unix.Statx_t
+	err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, 0, &stat)
+	return fault.NewDevice(stat.Dev_major, stat.Dev_minor), err
+}
+
+// dropTree lets go of the neighbouring mounts that were copied along.
+func (c *Clone) dropTree() {
+	if c.tree >= 0 {
+		_ = unix.Close(c.tree)
+		c.tree = -1
+	}
+}
+
+// Close releases the copy.
+func (c *Clone) Close() {
+	_ = unix.Close(c.fd)
+	c.dropTree()
+}
+
+// Ask sends the daemon a request. Unless the connection has ended, it can block
+// for ever, beyond even SIGKILL: see Helper.
+func (c *Clone) Ask() Result {
+	// fgetxattr refuses an O_PATH descriptor.
+	_, err := unix.Getxattr(fmt.Sprintf("/proc/self/fd/%d", c.fd), attribute, nil)
+	if err != nil && !errors.Is(err, unix.ENODATA) && !failed(err) {
+		// The kernel answers EOPNOTSUPP by itself once a daemon has said ENOSYS, dead or not.
+		err = c.statfs()
+	}
+	if failed(err) {
+		return Result{Failed, err.Error()}
+	}
+	if errors.Is(err, errIdentity) {
+		return Result{Unreachable, err.Error()}
+	}
+	return Result{Outcome: Answered}
+}
+
+// ECONNABORTED is for a request that was in flight when the connection ended.
+func failed(err error) bool {
+	return errors.Is(err, unix.ENOTCONN) || errors.Is(err, unix.ECONNABORTED) || errors.Is(err, unix.ECONNREFUSED) || errors.Is(err, unix.EIO)
+}
+
+var errIdentity = errors.New("cannot act as the mount's owner")
+
+// statfs runs as the mount's owner if it has one: for anyone else the kernel makes up a success.
+func (c *Clone) statfs() error {
+	var stat unix.Statfs_t
+	if c.owner == nil {
+		return unix.Fstatfs(c.fd, &stat)
+	}
+	result := make(chan error)
+	go onSpareThread(func() {
+		// Raw calls change this thread alone. They need CAP_SETGID and CAP_SETUID.
+		uid, gid := uintptr(c.owner.UID), uintptr(c.owner.GID)
+		_, _, errno := unix.RawSyscall(unix.SYS_SETRESGID, gid, gid, gid)
+		if errno == 0 {
+			_, _, errno = unix.RawSyscall(unix.SYS_SETRESUID, uid, uid, uid)
+		}
+		if errno != 0 {
+			result <- fmt.Errorf("%w: %w", errIdentity, errno)
+			return
+		}
+		result <- unix.Fstatfs(c.fd, &stat)
+	})
+	return <-result
+}
+
+// onSpareThread runs f on a thread that ends with the calling goroutine. The
+// main thread will not do: it never ends, and /proc/self shows its identity.
+func onSpareThread(f func()) {
+	runtime.LockOSThread()
+	if unix.Gettid() != unix.Getpid() {
+		f()
+		return
+	}
+	defer runtime.UnlockOSThread()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		onSpareThread(f)
+	}()
+	<-done
+}
+
+// Permitted reports why this process may not probe, if so.
+func Permitted() error {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, "/", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	switch {
+	case err == nil:
+		return unix.Close(fd)
+	case errors.Is(err, unix.EPERM):
+		return fmt.Errorf("too few privileges: probing a mount needs CAP_SYS_ADMIN; run as root, or set securityContext.privileged: true (open_tree: %w)", err)
+	case errors.Is(err, unix.ENOSYS):
+		return fmt.Errorf("probing a mount needs Linux 5.2 or later, and no seccomp filter on the mount API (open_tree: %w)", err)
+	default:
+		return nil
+	}
+}

@@ -1,0 +1,94 @@
+package probe
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// FUSEDevice is the device number of /dev/fuse.
+var FUSEDevice = unix.Mkdev(10, 229)
+
+// Throwaway is a FUSE connection that is mounted nowhere and has no daemon.
+type Throwaway struct {
+	Device fault.Device
+	mount  Clone
+	nodes  int // a private tmpfs: no other agent is woken by this device node
+	fuse   int
+}
+
+// NewThrowaway makes a connection. It needs CAP_SYS_ADMIN, CAP_MKNOD and access to the fuse device.
+func NewThrowaway() (*Throwaway, error) {
+	t := &Throwaway{mount: Clone{tree: -1, fd: -1}, nodes: -1, fuse: -1}
+	if err := t.connect(); err != nil {
+		t.Close()
+		return nil, fmt.Errorf("make a test connection: %w", err)
+	}
+	return t, nil
+}
+
+func (t *Throwaway) connect() (err error) {
+	if t.nodes, err = mountDetached("tmpfs", nil); err != nil {
+		return err
+	}
+	if err = unix.Mknodat(t.nodes, "fuse", unix.S_IFCHR|0o600, int(FUSEDevice)); err != nil {
+		return fmt.Errorf("mknod: %w", err)
+	}
+	if t.fuse, err = unix.Openat(t.nodes, "fuse", unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
+		return fmt.Errorf("open the fuse device: %w", err)
+	}
+	t.mount.fd, err = mountDetached("fuse", map[string]string{
+		"fd": strconv.Itoa(t.fuse), "rootmode": "40000",
+		"user_id": strconv.Itoa(syscall.Getuid()), "group_id": strconv.Itoa(syscall.Getgid()),
+	})
+	if err != nil {
+		return err
+	}
+	t.Device, err = deviceOf(t.mount.fd)
+	return err
+}
+
+// End ends the connection, as a daemon's death would.
+func (t *Throwaway) End() {
+	_ = unix.Close(t.fuse)
+	t.fuse = -1
+}
+
+// Close removes the connection.
+func (t *Throwaway) Close() {
+	t.End()
+	t.mount.Close()
+	_ = unix.Close(t.nodes)
+}
+
+// SelfTest checks on a throwaway connection that fusectl tells an ended
+// connection from a live one, and that the probe then fails. No child process
+// may be starting meanwhile: it would hold the connection open for a moment.
+func (c *Control) SelfTest() error {
+	t, err := NewThrowaway()
+	if err != nil {
+		return err
+	}
+	defer t.Close()
+	handle, err := c.Open(t.Device)
+	if err != nil {
+		return err
+	}
+	defer handle.Close()
+	if handle.Ended() || handle.Status() != Up {
+		return errors.New("fusectl does not show a live connection as up")
+	}
+	t.End()
+	if !handle.Ended() {
+		return errors.New("fusectl does not show that a connection has ended")
+	}
+	if t.mount.Ask().Outcome != Failed {
+		return errors.New("the probe of an ended connection did not fail")
+	}
+	return nil
+}

@@ -100,8 +100,6 @@ start_docker() {
 		kill -0 $! 2>/dev/null || die "dockerd did not start: see $cache/logs/dockerd.log"
 		sleep 0.1
 	done
-	docker import -c 'ENV container=docker' -c 'ENV PATH=/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
-		-c 'ENTRYPOINT ["/usr/local/bin/boot"]' "$cache/node.tar" "$FUSEWATCH_NODE_IMAGE" >/dev/null
 }
 
 if [ "$1" = --inside ]; then

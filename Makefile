@@ -1,0 +1,82 @@
+VERSION ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' deploy/chart/Chart.yaml)
+export FUSEWATCH_CACHE ?= $(CURDIR)/.cache
+export PATH := $(FUSEWATCH_CACHE)/bin:$(PATH)
+# With the same flags everywhere, each package is compiled only twice: plainly, and for the race detector.
+export GOFLAGS += -trimpath -buildvcs=false
+export CGO_ENABLED := 0
+
+cache := $(FUSEWATCH_CACHE)
+build := go build -ldflags '-s -w -X github.com/fusewatch/fusewatch/pkg/cli.version=$(VERSION)'
+race := CGO_ENABLED=1 GOFLAGS='$(GOFLAGS) -race'
+rig := go test -tags rig -count=1 -v -timeout 60m -parallel 8 $(if $(RUN),-run '$(RUN)')
+sandbox := $(CURDIR)/hack/sandbox.sh
+
+.PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-kind fuzz soak bench rig images
+.NOTPARALLEL:
+
+build:
+	$(build) -o bin/fusewatch ./cmd/fusewatch
+
+generate:
+	@hack/tools.sh clang helm
+	go generate .
+	hack/render.sh >deploy/install.yaml
+
+dist:
+	rm -rf dist
+	for arch in amd64 arm64; do GOOS=linux GOARCH=$$arch $(build) -o dist/fusewatch-linux-$$arch ./cmd/fusewatch || exit; done
+	hack/dist.sh $(VERSION)
+
+demo: images
+	@go build -o $(cache)/bin/demo ./test/demo
+	@$(sandbox) --docker demo
+
+test: lint check-generated test-unit test-node test-guest test-kind
+
+lint:
+	@hack/tools.sh lint helm
+	go vet -tags rig ./...
+	golangci-lint run
+	helm lint --quiet --strict deploy/chart
+
+generated := deploy/install.yaml pkg/internal/trigger/bpf_*
+check-generated:
+	@before=$$(sha256sum $(generated)) && $(MAKE) --no-print-directory generate && \
+		{ echo "$$before" | sha256sum --check --quiet || { echo 'error: generated files were out of date; commit the new ones'; exit 1; }; }
+
+test-unit:
+	$(race) go test -count=1 ./...
+
+test-node: rig
+	@hack/tools.sh daemons prometheus helm
+	$(race) go build -o $(cache)/bin/fusewatch-checked ./test/checked
+	$(race) $(rig) -exec $(sandbox) -p 1 ./test/node ./test/deploy ./test/soak
+
+test-guest: rig
+	@hack/tools.sh guests
+	$(rig) -exec $(sandbox) ./test/guest
+
+test-kind: images
+	@hack/tools.sh prometheus
+	$(race) $(rig) -exec '$(sandbox) --docker' ./test/kind
+
+fuzz:
+	hack/fuzz.sh $(or $(FUZZTIME),30s)
+
+soak: images
+	hack/soak.sh
+
+bench: images
+	hack/bench.sh
+
+rig:
+	@echo '==> building fusewatch and the test fixture'
+	@$(build) -o bin/fusewatch ./cmd/fusewatch
+	@install -D bin/fusewatch $(cache)/bin/fusewatch
+	@go build -ldflags -s -o $(cache)/bin/fixture ./test/fixture
+	@hack/tools.sh kubernetes
+
+images: rig
+	@hack/tools.sh kind helm
+	@hack/image.sh agent $(cache)/fusewatch.tar $(VERSION) $$(go env GOARCH)=bin/fusewatch
+	@hack/image.sh fixture $(cache)/fixture.tar

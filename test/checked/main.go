@@ -1,0 +1,33 @@
+// Command checked is fusewatch with a check for leaked goroutines at exit. The
+// node tests run it, built with the race detector.
+package main
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"go.uber.org/goleak"
+
+	"github.com/fusewatch/fusewatch/pkg/cli"
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	before := goleak.IgnoreCurrent()
+	code := cli.Main(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
+	// client-go uses this transport for the tests' plain HTTP, and offers no way to close it.
+	http.DefaultTransport.(*http.Transport).CloseIdleConnections()
+	if code == 0 && os.Args[1] != "probe-helper" {
+		// The one goroutine that may stay waits for a helper that is stuck in a hung daemon.
+		if err := goleak.Find(before, goleak.IgnoreAnyFunction("os/exec.(*Cmd).Wait")); err != nil {
+			fmt.Fprintln(os.Stderr, err)
+			code = 70
+		}
+	}
+	stop()
+	os.Exit(code)
+}

@@ -1,0 +1,178 @@
+package rig
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+)
+
+// Binary is the agent that tests run. Unless it is overridden, it is built with the race detector and checks for leaked goroutines.
+var Binary = cmp.Or(os.Getenv("FUSEWATCH_BINARY"), "fusewatch-checked")
+
+// Agent is a running "fusewatch run".
+type Agent struct {
+	*Process
+	Address string
+}
+
+// LaunchAgent starts an agent and does not wait. At the test's end it must stop cleanly, if it is still running.
+func LaunchAgent(t T, address string, args ...string) *Agent {
+	t.Helper()
+	a := &Agent{Start(t, args...), address}
+	a.SaveOnFailure("agent")
+	t.Cleanup(func() {
+		if !a.Exited() {
+			a.Stop()
+		}
+		if strings.Contains(a.Output(), "DATA RACE") {
+			t.Errorf("the agent has a data race")
+		}
+	})
+	return a
+}
+
+// LaunchAgent starts the node's agent and does not wait. Later flags override earlier ones.
+func (n *Node) LaunchAgent(kubeconfig string, flags ...string) *Agent {
+	n.T.Helper()
+	address := FreeAddress()
+	args := []string{Binary, "run", "--node-name", n.Name, "--kubelet-dir", n.Dir, "--kubeconfig", kubeconfig, "--listen-address", address}
+	return LaunchAgent(n.T, address, append(args, flags...)...)
+}
+
+// StartAgent is LaunchAgent, and waits for the agent to be ready.
+func (n *Node) StartAgent(kubeconfig string, flags ...string) *Agent {
+	n.T.Helper()
+	a := n.LaunchAgent(kubeconfig, flags...)
+	a.AwaitReady()
+	return a
+}
+
+// AwaitReady waits for /readyz.
+func (a *Agent) AwaitReady() {
+	a.t.Helper()
+	Eventually(a.t, "the agent to be ready", func() bool {
+		if a.Exited() {
+			a.t.Fatalf("the agent exited:\n%s", a.Output())
+		}
+		status, _ := a.Get("/readyz")
+		return status == http.StatusOK
+	})
+}
+
+// Stop sends SIGTERM, after which the agent must exit with 0 within 5 s.
+func (a *Agent) Stop() {
+	a.t.Helper()
+	a.Signal(syscall.SIGTERM)
+	Within(a.t, 5*time.Second, "the agent to exit", a.Exited)
+	if status := a.Wait(); status != 0 {
+		a.t.Errorf("the agent exited with %d:\n%s", status, a.Output())
+	}
+}
+
+// Get fetches one of the agent's routes. The status is zero if there is no answer.
+func (a *Agent) Get(route string) (status int, body string) {
+	return Fetch("http://" + a.Address + route)
+}
+
+// Fetch gets a URL. The status is zero if there is no answer.
+func Fetch(url string) (status int, body string) {
+	response, err := (&http.Client{Timeout: 30 * time.Second}).Get(url)
+	if err != nil {
+		return 0, ""
+	}
+	defer response.Body.Close()
+	text, _ := io.ReadAll(response.Body)
+	return response.StatusCode, string(text)
+}
+
+// Metric sums the series of a metric whose labels contain each of the texts.
+func (a *Agent) Metric(name string, labels ...string) float64 {
+	_, text := a.Get("/metrics")
+	return SumMetric(text, name, labels...)
+}
+
+// SumMetric is Metric for a page that has been fetched.
+func SumMetric(page, name string, labels ...string) (sum float64) {
+	for line := range strings.Lines(page) {
+		matches := strings.HasPrefix(line, name+" ") || strings.HasPrefix(line, name+"{")
+		for _, label := range labels {
+			matches = matches && strings.Contains(line, label)
+		}
+		if matches {
+			value, _ := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]), 64)
+			sum += value
+		}
+	}
+	return sum
+}
+
+// AwaitMetric waits for Metric to have a value.
+func (a *Agent) AwaitMetric(want float64, name string, labels ...string) {
+	a.t.Helper()
+	Eventually(a.t, fmt.Sprintf("%s%v to be %v", name, labels, want), func() bool { return a.Metric(name, labels...) == want })
+}
+
+// AwaitConnections waits until that many connections are in a state.
+func (a *Agent) AwaitConnections(count int, state string) {
+	a.t.Helper()
+	a.AwaitMetric(float64(count), "fusewatch_connections", `state="`+state+`"`)
+}
+
+// StateChange is one line of "fusewatch check --watch".
+type StateChange struct {
+	Time                                  time.Time
+	Device, State, Trigger, Cause, Detail string
+}
+
+// Watcher is a running "fusewatch check --watch".
+type Watcher struct {
+	*Agent
+	seen int
+}
+
+// StartWatcher starts one, and waits until it has tried its triggers.
+func StartWatcher(t T, flags ...string) *Watcher {
+	t.Helper()
+	w := &Watcher{Agent: LaunchAgent(t, "", append([]string{Binary, "check", "--watch", "-o", "json"}, flags...)...)}
+	w.Await("always on")
+	return w
+}
+
+// Changes returns the changes so far.
+func (w *Watcher) Changes(device string) []StateChange {
+	changes, _ := w.changesFrom(0, device)
+	return changes
+}
+
+func (w *Watcher) changesFrom(start int, device string) (changes []StateChange, lines []int) {
+	for i, line := range w.Lines.All()[start:] {
+		var c StateChange
+		if json.Unmarshal([]byte(line), &c) == nil && c.Device == device {
+			changes, lines = append(changes, c), append(lines, start+i)
+		}
+	}
+	return changes, lines
+}
+
+// AwaitState waits for a connection to reach a state, later than the last that was waited for.
+func (w *Watcher) AwaitState(device, state string) (found StateChange) {
+	w.t.Helper()
+	Eventually(w.t, device+" to be "+state, func() bool {
+		changes, lines := w.changesFrom(w.seen, device)
+		for i, c := range changes {
+			if c.State == state {
+				found, w.seen = c, lines[i]+1
+				return true
+			}
+		}
+		return false
+	})
+	return found
+}

@@ -1,0 +1,253 @@
+package rig
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+)
+
+// Taint is the key of the agent's taint.
+const Taint = "fusewatch.io/restaging"
+
+// API is an administrator's client of a real API server.
+type API struct {
+	Kubeconfig string
+	Host       string
+	HTTP       *http.Client
+}
+
+// Connect returns a client for a kubeconfig file.
+func Connect(t T, kubeconfig string) *API {
+	t.Helper()
+	config, err := clientcmd.BuildConfigFromFlags("", kubeconfig)
+	Check(t, err)
+	client, err := rest.HTTPClientFor(config)
+	Check(t, err)
+	return &API{kubeconfig, config.Host, client}
+}
+
+// Request sends a body, which is JSON if it is a string, and returns the answer.
+func (a *API) Request(method, path string, body any) (status int, answer []byte, err error) {
+	var text []byte
+	if raw, ok := body.(string); ok {
+		text = []byte(raw)
+	} else if body != nil {
+		if text, err = json.Marshal(body); err != nil {
+			return 0, nil, err
+		}
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, method, a.Host+path, bytes.NewReader(text))
+	if err != nil {
+		return 0, nil, err
+	}
+	request.Header.Set("Content-Type", "application/json")
+	if method == http.MethodPatch {
+		request.Header.Set("Content-Type", "application/merge-patch+json")
+	}
+	response, err := a.HTTP.Do(request)
+	if err != nil {
+		return 0, nil, err
+	}
+	defer response.Body.Close()
+	answer, err = io.ReadAll(response.Body)
+	return response.StatusCode, answer, err
+}
+
+// Do is Request for one that must succeed. Deleting what is gone succeeds.
+func (a *API) Do(t T, method, path string, body any) []byte {
+	t.Helper()
+	status, answer, err := a.Request(method, path, body)
+	if err != nil || status >= 300 && (method != http.MethodDelete || status != http.StatusNotFound) {
+		t.Fatalf("%s %s: %d %v %s", method, path, status, err, answer)
+	}
+	return answer
+}
+
+// Decode parses JSON.
+func Decode[V any](t T, text []byte) *V {
+	t.Helper()
+	var v V
+	if err := json.Unmarshal(text, &v); err != nil {
+		t.Fatalf("%v in %q", err, text)
+	}
+	return &v
+}
+
+// Get fetches an object.
+func Get[V any](t T, a *API, path string) *V {
+	t.Helper()
+	return Decode[V](t, a.Do(t, http.MethodGet, path, nil))
+}
+
+// Create makes an object in a collection.
+func Create[V any](t T, a *API, collection string, object *V) *V {
+	t.Helper()
+	return Decode[V](t, a.Do(t, http.MethodPost, collection, object))
+}
+
+// Namespace makes a new one.
+func (a *API) Namespace(t T) string {
+	t.Helper()
+	name := Unique("test")
+	a.Do(t, http.MethodPost, "/api/v1/namespaces", fmt.Sprintf(`{"metadata":{"name":%q}}`, name))
+	return name
+}
+
+// In returns the path of a namespace's collection of a core kind.
+func In(namespace, resource string) string { return "/api/v1/namespaces/" + namespace + "/" + resource }
+
+// PathOf returns a pod's path.
+func PathOf(pod *corev1.Pod) string { return In(pod.Namespace, "pods/"+pod.Name) }
+
+// Events returns the agent's Events about one object.
+func (a *API) Events(t T, namespace string, about types.UID) []corev1.Event {
+	t.Helper()
+	return Get[corev1.EventList](t, a, In(namespace, "events?fieldSelector=source=fusewatch,involvedObject.uid="+string(about))).Items
+}
+
+// AwaitEvent waits for an Event about an object whose message contains each of the texts.
+func (a *API) AwaitEvent(t T, namespace string, about types.UID, reason string, texts ...string) (found corev1.Event) {
+	t.Helper()
+	Eventually(t, fmt.Sprintf("an Event %s with %q", reason, texts), func() bool {
+		return slices.ContainsFunc(a.Events(t, namespace, about), func(e corev1.Event) bool {
+			found = e
+			return e.Reason == reason && !slices.ContainsFunc(texts, func(text string) bool { return !bytes.Contains([]byte(e.Message), []byte(text)) })
+		})
+	})
+	return found
+}
+
+// Change is one event of a watch, with when it arrived.
+type Change[V any] struct {
+	Type   string
+	Object *V
+	Time   time.Time
+}
+
+// Watch calls handle for each change in a collection until the test ends. The path needs a query.
+func Watch[V any](t T, a *API, path string, handle func(Change[V])) {
+	t.Helper()
+	ctx, cancel := context.WithCancel(context.Background())
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, a.Host+path+"&watch=true&timeoutSeconds=86400", nil)
+	Check(t, err)
+	response, err := a.HTTP.Do(request) //nolint:bodyclose // the goroutine does
+	Check(t, err)
+	var reading sync.WaitGroup
+	t.Cleanup(func() { cancel(); reading.Wait() })
+	reading.Go(func() {
+		defer response.Body.Close()
+		for events := json.NewDecoder(response.Body); ; {
+			var change Change[V]
+			if err := events.Decode(&change); err != nil {
+				if ctx.Err() == nil {
+					t.Errorf("the watch on %s ended: %v", path, err)
+				}
+				return
+			}
+			change.Time = time.Now()
+			handle(change)
+		}
+	})
+}
+
+// Pods follows some pods.
+type Pods struct {
+	mu    sync.Mutex
+	byUID map[types.UID]*PodHistory
+}
+
+// PodHistory is a pod's latest state, and when it was first seen Ready and deleted.
+type PodHistory struct {
+	*corev1.Pod
+	Seen, Ready, Deleted time.Time
+	Gone                 bool
+}
+
+// WatchPods follows the pods of a collection. The path needs a query.
+func WatchPods(t T, a *API, path string) *Pods {
+	t.Helper()
+	p := &Pods{byUID: map[types.UID]*PodHistory{}}
+	Watch(t, a, path, func(c Change[corev1.Pod]) {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		h := p.byUID[c.Object.UID]
+		if h == nil {
+			h = &PodHistory{Seen: c.Time}
+			p.byUID[c.Object.UID] = h
+		}
+		h.Pod, h.Gone = c.Object, c.Type == "DELETED"
+		if h.Deleted.IsZero() && (h.Gone || h.DeletionTimestamp != nil) {
+			h.Deleted = c.Time
+		}
+		ready := func(c corev1.PodCondition) bool { return c.Type == corev1.PodReady && c.Status == corev1.ConditionTrue }
+		if h.Ready.IsZero() && slices.ContainsFunc(h.Status.Conditions, ready) {
+			h.Ready = c.Time
+		}
+	})
+	return p
+}
+
+// Get returns a pod's history, which is zero if it has not been seen.
+func (p *Pods) Get(uid types.UID) PodHistory {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if h := p.byUID[uid]; h != nil {
+		return *h
+	}
+	return PodHistory{}
+}
+
+// Where returns the histories that match, oldest first.
+func (p *Pods) Where(match func(PodHistory) bool) (found []PodHistory) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, h := range p.byUID {
+		if match(*h) {
+			found = append(found, *h)
+		}
+	}
+	slices.SortFunc(found, func(a, b PodHistory) int { return a.Seen.Compare(b.Seen) })
+	return found
+}
+
+// Tainted reports whether a node has the agent's taint.
+func (a *API) Tainted(t T, node string) bool {
+	t.Helper()
+	return hasTaint(Get[corev1.Node](t, a, "/api/v1/nodes/"+node))
+}
+
+func hasTaint(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == Taint })
+}
+
+// WatchHolds logs each time that the agent's taint goes on a node from now on.
+func WatchHolds(t T, a *API, node string) *Log[time.Time] {
+	t.Helper()
+	holds, on := &Log[time.Time]{}, false
+	Watch(t, a, "/api/v1/nodes?fieldSelector=metadata.name="+node, func(c Change[corev1.Node]) {
+		if hasTaint(c.Object) && !on {
+			holds.Add(c.Time)
+		}
+		on = hasTaint(c.Object)
+	})
+	return holds
+}
+
+// Kubectl runs kubectl as the administrator.
+func (a *API) Kubectl(t T, args ...string) string {
+	t.Helper()
+	return Run(t, append([]string{"kubectl", "--kubeconfig", a.Kubeconfig, "--cache-dir", a.Kubeconfig + ".cache"}, args...)...)
+}

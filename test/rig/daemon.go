@@ -1,0 +1,78 @@
+package rig
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// Daemon is a fixture FUSE daemon.
+type Daemon struct {
+	*Process
+	Source string
+	Path   string // its first mount point
+	Device string // of that mount
+}
+
+// Serve starts a daemon with one connection at each path. See test/fixture for the flags.
+func Serve(t T, flags []string, paths ...string) *Daemon {
+	t.Helper()
+	d := &Daemon{Source: TempDir(t), Path: paths[0]}
+	Check(t, os.Mkdir(d.Source+"/sub", 0o755))
+	for _, path := range paths {
+		Mountpoint(t, path)
+	}
+	d.Process = Start(t, append(append([]string{"fixture", "fs", "-source", d.Source}, flags...), paths...)...)
+	d.Await("ready")
+	d.Device = DeviceAt(t, d.Path)
+	return d
+}
+
+// Fault makes the daemon misbehave, or with "" behave again.
+func (d *Daemon) Fault(fault string) { Write(d.t, filepath.Join(d.Source, ".fault"), fault) }
+
+// Mountpoint makes a folder, from which whatever is mounted is removed at the test's end.
+func Mountpoint(t T, path string) {
+	t.Helper()
+	Check(t, os.MkdirAll(filepath.Dir(path), 0o755))
+	_ = unix.Mkdir(path, 0o755)
+	t.Cleanup(func() {
+		for unix.Unmount(path, unix.MNT_DETACH) == nil {
+		}
+	})
+}
+
+// Bind binds one path on another.
+func Bind(t T, from, to string) {
+	t.Helper()
+	Mountpoint(t, to)
+	Check(t, unix.Mount(from, to, "", unix.MS_BIND, ""))
+}
+
+// DeviceAt returns the device number of what is mounted at a path, without asking its daemon.
+func DeviceAt(t T, path string) string {
+	t.Helper()
+	var stat unix.Statx_t
+	Check(t, unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, 0, &stat))
+	return fmt.Sprintf("%d:%d", stat.Dev_major, stat.Dev_minor)
+}
+
+// IsFUSE reports whether a daemon answers at a path.
+func IsFUSE(path string) bool {
+	var stat unix.Statfs_t
+	return unix.Statfs(path, &stat) == nil && stat.Type == unix.FUSE_SUPER_MAGIC
+}
+
+// Abort ends a connection through fusectl.
+func Abort(t T, device string) {
+	t.Helper()
+	dir := TempDir(t)
+	Check(t, unix.Mount("fusectl", dir, "fusectl", 0, ""))
+	defer func() { _ = unix.Unmount(dir, unix.MNT_DETACH) }()
+	var major, minor int
+	_, err := fmt.Sscanf(device, "%d:%d", &major, &minor)
+	Check(t, err)
+	Check(t, os.WriteFile(fmt.Sprintf("%s/%d/abort", dir, major<<20|minor), []byte("1"), 0))
+}

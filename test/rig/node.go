@@ -1,0 +1,223 @@
+package rig
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"net/http"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// The fixture's drivers.
+const (
+	Direct = "direct.fixture.test"
+	Staged = "staged.fixture.test"
+)
+
+// Node is a Node object and a kubelet directory, in which the test does kubelet's work.
+type Node struct {
+	*API
+	T               T
+	Name, Namespace string
+	Dir             string
+}
+
+// NewNode makes a node, and a namespace for its pods.
+func NewNode(t T, api *API) *Node {
+	t.Helper()
+	n := &Node{API: api, T: t, Name: Unique(fmt.Sprint("node", os.Getpid())), Namespace: api.Namespace(t), Dir: KubeletDir(t)}
+	Create(t, api, "/api/v1/nodes", &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: n.Name}})
+	return n
+}
+
+// KubeletDir makes an empty kubelet directory.
+func KubeletDir(t T) string {
+	t.Helper()
+	dir := TempDir(t)
+	Check(t, os.Mkdir(dir+"/pods", 0o755))
+	return dir
+}
+
+// PodOption changes a pod before it is created.
+type PodOption func(*corev1.Pod)
+
+// OwnedBy gives a pod a controller. Pods whose owners have one name are of one workload.
+func OwnedBy(apiVersion, kind, name string) PodOption {
+	return func(p *corev1.Pod) {
+		p.OwnerReferences = []metav1.OwnerReference{{APIVersion: apiVersion, Kind: kind, Name: name, UID: types.UID(name), Controller: new(true)}}
+	}
+}
+
+// Annotated sets the agent's annotation.
+func Annotated(action string) PodOption {
+	return func(p *corev1.Pod) { p.Annotations = map[string]string{"fusewatch.io/action": action} }
+}
+
+// Grace sets the grace period.
+func Grace(seconds int64) PodOption {
+	return func(p *corev1.Pod) { p.Spec.TerminationGracePeriodSeconds = &seconds }
+}
+
+// With adds a volume, and mounts it in the first container.
+func With(source corev1.VolumeSource, mount corev1.VolumeMount) PodOption {
+	return func(p *corev1.Pod) {
+		mount.Name = fmt.Sprint("v", len(p.Spec.Volumes))
+		p.Spec.Volumes = append(p.Spec.Volumes, corev1.Volume{Name: mount.Name, VolumeSource: source})
+		p.Spec.Containers[0].VolumeMounts = append(p.Spec.Containers[0].VolumeMounts, mount)
+	}
+}
+
+// At is a mount at a path.
+func At(path string) corev1.VolumeMount { return corev1.VolumeMount{MountPath: path} }
+
+// Claim is a claim as a pod's volume.
+func Claim(name string) corev1.VolumeSource {
+	return corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: name}}
+}
+
+// HostPath is a path on the node as a pod's volume.
+func HostPath(path string) corev1.VolumeSource {
+	return corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: path}}
+}
+
+// PendingPod makes a pod of its own ReplicaSet and binds it, as the scheduler would.
+func (n *Node) PendingPod(options ...PodOption) *corev1.Pod {
+	n.T.Helper()
+	pod := &corev1.Pod{
+		ObjectMeta: metav1.ObjectMeta{Name: Unique("pod")},
+		Spec:       corev1.PodSpec{Containers: []corev1.Container{{Name: "app", Image: "app"}}},
+	}
+	OwnedBy("apps/v1", "ReplicaSet", Unique("owner"))(pod)
+	for _, option := range options {
+		option(pod)
+	}
+	if pod = Create(n.T, n.API, In(n.Namespace, "pods"), pod); pod.Spec.NodeName == "" {
+		n.Do(n.T, http.MethodPost, PathOf(pod)+"/binding", fmt.Sprintf(`{"metadata":{"name":%q},"target":{"name":%q}}`, pod.Name, n.Name))
+	}
+	return pod
+}
+
+// Pod makes a pod that is Running and Ready.
+func (n *Node) Pod(options ...PodOption) *corev1.Pod {
+	n.T.Helper()
+	pod := n.PendingPod(options...)
+	n.Do(n.T, http.MethodPatch, PathOf(pod)+"/status", `{"status":{"phase":"Running","conditions":[{"type":"Ready","status":"True"}]}}`)
+	return pod
+}
+
+// Remove takes a pod out of the API at once, as kubelet does once it has stopped.
+func (n *Node) Remove(pod *corev1.Pod) {
+	n.T.Helper()
+	n.Do(n.T, http.MethodDelete, PathOf(pod)+"?gracePeriodSeconds=0", nil)
+}
+
+// Deleted reports whether a pod is terminating or gone.
+func (n *Node) Deleted(pod *corev1.Pod) bool {
+	n.T.Helper()
+	status, answer, err := n.Request(http.MethodGet, PathOf(pod), nil)
+	Check(n.T, err)
+	if status == http.StatusNotFound {
+		return true
+	}
+	now := Decode[corev1.Pod](n.T, answer)
+	return now.UID != pod.UID || now.DeletionTimestamp != nil
+}
+
+// AwaitDeleted waits for pods to be deleted.
+func (n *Node) AwaitDeleted(pods ...*corev1.Pod) {
+	n.T.Helper()
+	for _, pod := range pods {
+		Eventually(n.T, "the deletion of "+pod.Name, func() bool { return n.Deleted(pod) })
+	}
+}
+
+// NewVolume makes a PersistentVolume and a claim bound to it. Both have the returned name, which is also the handle.
+func (a *API) NewVolume(t T, namespace, driver string, attributes map[string]string) string {
+	t.Helper()
+	name := Unique("volume")
+	size := corev1.ResourceList{corev1.ResourceStorage: resource.MustParse("1Gi")}
+	modes := []corev1.PersistentVolumeAccessMode{corev1.ReadWriteMany}
+	Create(t, a, "/api/v1/persistentvolumes", &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: corev1.PersistentVolumeSpec{
+		Capacity: size, AccessModes: modes, ClaimRef: &corev1.ObjectReference{Namespace: namespace, Name: name},
+		PersistentVolumeSource: corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: driver, VolumeHandle: name, VolumeAttributes: attributes}},
+	}})
+	Create(t, a, In(namespace, "persistentvolumeclaims"), &corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: corev1.PersistentVolumeClaimSpec{
+		AccessModes: modes, VolumeName: name, StorageClassName: new(""), Resources: corev1.VolumeResourceRequirements{Requests: size},
+	}})
+	return name
+}
+
+func record(t T, folder, driver, volume string) {
+	t.Helper()
+	Write(t, folder+"/vol_data.json", fmt.Sprintf(`{"driverName":%q,"volumeHandle":%q,"specVolID":%[2]q}`, driver, volume))
+}
+
+// VolumePath prepares a pod's CSI volume in a kubelet directory, and returns where to mount it.
+func VolumePath(t T, dir string, pod types.UID, driver, volume string) string {
+	t.Helper()
+	folder := fmt.Sprintf("%s/pods/%s/volumes/kubernetes.io~csi/%s", dir, pod, volume)
+	record(t, folder, driver, volume)
+	return folder + "/mount"
+}
+
+// VolumePath prepares a pod's CSI volume, and returns where to mount it.
+func (n *Node) VolumePath(pod *corev1.Pod, driver, volume string) string {
+	n.T.Helper()
+	return VolumePath(n.T, n.Dir, pod.UID, driver, volume)
+}
+
+// StagingPath prepares a volume's staging folder, and returns where to mount it.
+func (n *Node) StagingPath(driver, volume string) string {
+	n.T.Helper()
+	folder := fmt.Sprintf("%s/plugins/kubernetes.io/csi/%s/%x", n.Dir, driver, sha256.Sum256([]byte(volume)))
+	record(n.T, folder, driver, volume)
+	Check(n.T, os.MkdirAll(folder+"/globalmount", 0o755))
+	return folder + "/globalmount"
+}
+
+// Serve gives a pod a volume that is not staged, with a daemon of its own.
+func (n *Node) Serve(pod *corev1.Pod, flags ...string) *Daemon {
+	n.T.Helper()
+	return Serve(n.T, flags, n.VolumePath(pod, Direct, Unique("volume")))
+}
+
+// TearDown unmounts a volume's path and removes its folder, as kubelet does.
+func TearDown(t T, path string) {
+	t.Helper()
+	for {
+		err := unix.Unmount(path, 0)
+		if err == unix.EINVAL || err == unix.ENOENT { //nolint:errorlint // a bare errno
+			break
+		}
+		Check(t, err)
+	}
+	Check(t, os.RemoveAll(path[:strings.LastIndexByte(path, '/')]))
+}
+
+// StartPlugin starts the fixture's CSI plugin for the node.
+func (n *Node) StartPlugin(driver string, flags ...string) *Process {
+	n.T.Helper()
+	plugin := Start(n.T, append([]string{"fixture", "csi", "-kubelet-dir", n.Dir, "-name", driver}, flags...)...)
+	plugin.Await("ready")
+	return plugin
+}
+
+// StartContainer starts a process in a pod's cgroup and in a root of its own, with one path of the host bound at another.
+func StartContainer(t T, pod *corev1.Pod, from, to string) *Process {
+	t.Helper()
+	const script = `root=$1 from=$2 to=$3
+for hierarchy in /sys/fs/cgroup/pids /sys/fs/cgroup; do [ -e $hierarchy/cgroup.procs ] && break; done
+mkdir -p $hierarchy/kubepods/pod$4 && echo $$ >$hierarchy/kubepods/pod$4/cgroup.procs
+mount -t tmpfs tmpfs $root && cd $root && mkdir -p old .$to && cp $(which busybox) .
+mount --rbind $from .$to && pivot_root . old && /busybox umount -l /old
+echo ready && exec /busybox sleep 9999`
+	container := Start(t, "unshare", "--mount", "--propagation", "private", "busybox", "sh", "-ec", script, "sh", TempDir(t), from, to, string(pod.UID))
+	container.Await("ready")
+	return container
+}

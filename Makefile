@@ -54,6 +54,7 @@ test-node: rig
 
 test-guest: rig
 	@hack/tools.sh guests
+	go build -ldflags -s -o $(cache)/bin/inside ./test/guest/inside
 	$(rig) -exec $(sandbox) ./test/guest
 
 test-kind: images

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"slices"
 	"strings"
@@ -59,7 +60,7 @@ func (c *checker) prepare() (err error) {
 	if c.output != "table" && c.output != "json" {
 		return fmt.Errorf("--output takes table or json, not %q", c.output)
 	}
-	opts, err := c.flags.detection(quietLogger())
+	opts, err := c.flags.detection(newLogger(io.Discard, slog.LevelError)) // the output says it all
 	if err != nil {
 		return err
 	}
@@ -134,11 +135,12 @@ func (c *checker) collect(ctx context.Context) *checkResult {
 }
 
 func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
-	client, err := clusterClient(c.flags.kubeconfig)
+	api, err := connect(c.flags.kubeconfig)
 	if err != nil {
 		return err
 	}
-	node := c.flags.node
+	defer api.close()
+	client, node := api.client, c.flags.node
 	if node == "" {
 		host, _ := os.Hostname()
 		node = strings.ToLower(host) // kubelet's own default
@@ -164,7 +166,7 @@ func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
 	if len(informer.All()) == 0 {
 		return fmt.Errorf("the API server has no pod on node %q; set --node-name", node)
 	}
-	log := quietLogger()
+	log := slog.New(slog.DiscardHandler)
 	healer := heal.New(heal.Options{
 		Faults: c.detector, Pods: informer, Config: c.config, Client: client,
 		Holder: hold.New(client, node, log), Reporter: report.New(client, node, log),

@@ -13,14 +13,10 @@ import (
 
 	"github.com/spf13/pflag"
 	"k8s.io/apimachinery/pkg/util/validation"
-	"k8s.io/client-go/rest"
-	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/detect"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
-	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
 )
 
@@ -83,33 +79,7 @@ func (f *nodeFlags) detection(log *slog.Logger) (detect.Options, error) {
 	return opts, nil
 }
 
-var errNoCluster = errors.New("no cluster to talk to: set --kubeconfig, or run in a pod")
-
-func clusterConfig(kubeconfig string) (config *rest.Config, err error) {
-	rules := clientcmd.ClientConfigLoadingRules{ExplicitPath: kubeconfig, Precedence: strings.Split(os.Getenv("KUBECONFIG"), ":")}
-	switch {
-	case kubeconfig != "" || os.Getenv("KUBECONFIG") != "":
-		config, err = clientcmd.BuildConfigFromKubeconfigGetter("", rules.Load)
-	case kubelet.InPod():
-		config, err = rest.InClusterConfig()
-	default:
-		return nil, errNoCluster
-	}
-	if err != nil {
-		return nil, fmt.Errorf("load the kubeconfig or service account: %w", err)
-	}
-	config.UserAgent = "fusewatch/" + buildVersion()
-	return config, nil
-}
-
-func clusterClient(kubeconfig string) (*rest.RESTClient, error) {
-	config, err := clusterConfig(kubeconfig)
-	if err != nil {
-		return nil, err
-	}
-	return pods.NewClient(config)
-}
-
+// newLogger also takes over client-go's log, which must not be in use yet.
 func newLogger(out io.Writer, level slog.Level) *slog.Logger {
 	klog.SetSlogLogger(slog.New(slog.NewJSONHandler(out, &slog.HandlerOptions{Level: max(level, slog.LevelInfo)})))
 	return slog.New(slog.NewJSONHandler(out, &slog.HandlerOptions{Level: level, ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
@@ -119,6 +89,3 @@ func newLogger(out io.Writer, level slog.Level) *slog.Logger {
 		return a
 	}}))
 }
-
-// quietLogger is for commands whose own output says everything.
-func quietLogger() *slog.Logger { return newLogger(io.Discard, slog.LevelError) }

@@ -55,16 +55,17 @@ func runMonitor(ctx context.Context, flags quobyte.Flags, log *slog.Logger) erro
 }
 
 func runCache(ctx context.Context, flags quobyte.Flags, log *slog.Logger) error {
-	client, err := clusterClient(flags.Kubeconfig)
+	api, err := connect(flags.Kubeconfig)
 	if err != nil {
 		return err
 	}
+	defer api.close()
 	listener, err := listen(ctx, flags.ListenAddress)
 	if err != nil {
 		return err
 	}
 	log.Info("starting the cache", "version", buildVersion(), "driver", flags.Driver, "address", addressOf(listener))
-	cache := quobyte.NewCache(client, flags.Driver)
+	cache := quobyte.NewCache(api.client, flags.Driver)
 	var informers sync.WaitGroup
 	defer informers.Wait()
 	ctx, cancel := context.WithCancel(ctx)

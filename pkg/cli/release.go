@@ -20,13 +20,14 @@ func newRelease() *cobra.Command {
 this is for when the agents are gone. The chart runs it after an uninstall.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			client, err := clusterClient(kubeconfig)
+			api, err := connect(kubeconfig)
 			if err != nil {
 				return failed(err)
 			}
+			defer api.close()
 			ctx, cancel := context.WithTimeout(cmd.Context(), 2*time.Minute)
 			defer cancel()
-			released, err := hold.ReleaseAll(ctx, client)
+			released, err := hold.ReleaseAll(ctx, api.client)
 			for _, node := range released {
 				fmt.Fprintln(cmd.OutOrStdout(), "released", node)
 			}

@@ -86,16 +86,12 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	if a.detection.KubeletDir, err = detect.Preflight(a.flags.kubeletDir); err != nil {
 		return err
 	}
-	cluster, err := clusterConfig(a.flags.kubeconfig)
+	api, err := connect(a.flags.kubeconfig)
 	if err != nil {
 		return err
 	}
-	// Events have a rate limit of their own, so that they never hold a deletion back.
-	client, clientErr := pods.NewClient(cluster)
-	events, eventsErr := pods.NewClient(cluster)
-	if err := errors.Join(clientErr, eventsErr); err != nil {
-		return err
-	}
+	defer api.close()
+	client := api.client
 	listener, err := listen(ctx, a.address)
 	if err != nil {
 		return err
@@ -105,7 +101,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 		return err
 	}
 	tuneRuntime()
-	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(events, node, log)
+	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(api.events, node, log)
 	healer := heal.New(heal.Options{
 		Faults: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
 		Parallel: a.parallel, Verify: a.whole,

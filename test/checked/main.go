@@ -5,7 +5,6 @@ package main
 import (
 	"context"
 	"fmt"
-	"net/http"
 	"os"
 	"os/signal"
 	"syscall"
@@ -19,8 +18,6 @@ func main() {
 	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
 	before := goleak.IgnoreCurrent()
 	code := cli.Main(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
-	// client-go uses this transport for the tests' plain HTTP, and offers no way to close it.
-	http.DefaultTransport.(*http.Transport).CloseIdleConnections()
 	if code == 0 && os.Args[1] != "probe-helper" {
 		// The one goroutine that may stay waits for a helper that is stuck in a hung daemon.
 		if err := goleak.Find(before, goleak.IgnoreAnyFunction("os/exec.(*Cmd).Wait")); err != nil {

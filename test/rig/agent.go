@@ -72,7 +72,7 @@ func (a *Agent) Stop() {
 	a.Signal(syscall.SIGTERM)
 	Within(a.t, 5*time.Second, "the agent to exit", a.Exited)
 	if status := a.Wait(); status != 0 {
-		a.t.Errorf("the agent exited with %d:\n%s", status, a.Output())
+		a.t.Errorf("the agent exited with %d", status)
 	}
 }
 

@@ -19,7 +19,8 @@ func FreeAddress() string { return fmt.Sprint("127.0.0.1:", 10000+serial.Add(1)%
 func WriteKubeconfig(t T, server, token string) string {
 	t.Helper()
 	path := TempDir(t) + "/kubeconfig"
-	Write(t, path, fmt.Sprintf(`{apiVersion: v1, kind: Config, current-context: test,
+	Write(t, path, fmt.Sprintf(`---
+{apiVersion: v1, kind: Config, current-context: test,
   contexts: [{name: test, context: {cluster: test, user: test}}], users: [{name: test, user: {token: %q}}],
   clusters: [{name: test, cluster: {server: %q, insecure-skip-tls-verify: %t}}]}`, token, server, strings.HasPrefix(server, "https")))
 	return path

@@ -76,3 +76,18 @@ func Abort(t T, device string) {
 	Check(t, err)
 	Check(t, os.WriteFile(fmt.Sprintf("%s/%d/abort", dir, major<<20|minor), []byte("1"), 0))
 }
+
+// FillRing ends as many connections as fill the eBPF program's ring, and extra more. It unmounts as many in the ordinary way.
+func FillRing(t T, extra int) {
+	t.Helper()
+	const ring, event = 64 << 10, 48
+	dir := TempDir(t)
+	for i := range 2 * (ring/event + extra) {
+		fd, err := unix.Open("/dev/fuse", unix.O_RDWR|unix.O_CLOEXEC, 0)
+		Check(t, err)
+		Check(t, unix.Mount("none", dir, "fuse", 0, fmt.Sprintf("fd=%d,rootmode=40000,user_id=0,group_id=0", fd)))
+		steps := []func() error{func() error { return unix.Close(fd) }, func() error { return unix.Unmount(dir, 0) }}
+		Check(t, steps[i%2]())
+		Check(t, steps[1-i%2]())
+	}
+}

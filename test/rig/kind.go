@@ -38,8 +38,10 @@ apiServer:
   extraArgs: {audit-policy-file: /fixture/audit.yaml, audit-log-path: /fixture/audit.log}
   extraVolumes: [{name: fixture, hostPath: /fixture, mountPath: /fixture}]`
 
-const auditPolicy = `{apiVersion: audit.k8s.io/v1, kind: Policy, omitStages: [RequestReceived],
-  rules: [{level: Metadata, userGroups: ["system:serviceaccounts:fusewatch"]}]}`
+const auditPolicy = `apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+rules: [{level: Metadata, userGroups: ["system:serviceaccounts:fusewatch"]}]`
 
 // StartKind creates a cluster. Its logs are kept if the caller fails.
 func StartKind(t T, nodes int) *Kind {
@@ -73,7 +75,7 @@ func StartKind(t T, nodes int) *Kind {
 	})
 	t.Logf("creating a kind cluster with %d node(s)", nodes)
 	if err := provider.Create(name, cluster.CreateWithV1Alpha4Config(config), cluster.CreateWithKubeconfigPath(dir+"/kubeconfig"), cluster.CreateWithRetain(true)); err != nil {
-		t.Fatalf("%+v", err)
+		t.Fatalf("%v", err)
 	}
 	k.API = Connect(t, dir+"/kubeconfig")
 	for _, node := range Get[corev1.NodeList](t, k.API, "/api/v1/nodes").Items {
@@ -174,7 +176,7 @@ func (k *Kind) Metrics(t T, node string) string {
 	t.Helper()
 	// Pods cannot be reached from other nodes, so the request starts on the pod's own.
 	page, _, _ := Try("", "docker", "exec", node, "bash", "-c",
-		fmt.Sprintf(`exec 3<>/dev/tcp/%s/9867 && printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3 && cat <&3`, k.Agent(t, node).Status.PodIP))
+		fmt.Sprintf(`exec 3<>/dev/tcp/%s/9867 && printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3 && sed '1,/^\r$/d' <&3`, k.Agent(t, node).Status.PodIP))
 	return page
 }
 

@@ -31,7 +31,7 @@ type Node struct {
 // NewNode makes a node, and a namespace for its pods.
 func NewNode(t T, api *API) *Node {
 	t.Helper()
-	n := &Node{API: api, T: t, Name: Unique(fmt.Sprint("node", os.Getpid())), Namespace: api.Namespace(t), Dir: KubeletDir(t)}
+	n := &Node{API: api, T: t, Name: Unique("node"), Namespace: api.Namespace(t), Dir: KubeletDir(t)}
 	Create(t, api, "/api/v1/nodes", &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: n.Name}})
 	return n
 }

@@ -182,8 +182,11 @@ func TempDir(t T) string {
 
 var serial atomic.Int64
 
+// Prefix keeps the names of several processes apart, if they share an API server.
+var Prefix string
+
 // Unique returns a name that this process has not used.
-func Unique(prefix string) string { return fmt.Sprintf("%s-%d", prefix, serial.Add(1)) }
+func Unique(word string) string { return fmt.Sprintf("%s%s-%d", Prefix, word, serial.Add(1)) }
 
 // Log collects entries from several goroutines.
 type Log[E any] struct {
@@ -213,4 +216,18 @@ func (l *Log[E]) Where(match func(E) bool) (found []E) {
 		}
 	}
 	return found
+}
+
+// Flood calls f over and over, until the result is called or the test ends.
+func Flood(t T, f func()) (stop func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() {
+		for ctx.Err() == nil {
+			f()
+		}
+	})
+	stop = func() { cancel(); running.Wait() }
+	t.Cleanup(stop)
+	return stop
 }

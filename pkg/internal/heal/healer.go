@@ -115,6 +115,11 @@ func (h *Healer) Run(ctx context.Context) {
 		for len(h.results) > 0 {
 			h.take(<-h.results)
 		}
+		// Half a list of pods could hide a user of a staged volume.
+		if !h.Pods.Synced() || h.Faults.Snapshot().Surveyed.IsZero() {
+			timer.Reset(50 * time.Millisecond)
+			continue
+		}
 		h.act(h.plan())
 		if timer.Stop(); !h.wake.IsZero() {
 			timer.Reset(time.Until(h.wake))
@@ -128,7 +133,7 @@ type Explanation struct {
 	Verdict policy.Verdict
 }
 
-// Explain decides once, and writes nothing.
+// Explain decides once, and writes nothing. The pods must be synced.
 func (h *Healer) Explain(ctx context.Context) []Explanation {
 	h.ctx = ctx
 	patients := h.plan()

@@ -76,11 +76,6 @@ func (h *Healer) plan() patients {
 		h.index = newIndex(h.snapshot)
 	}
 	all := patients{}
-	// Half a list of pods could hide a user of a staged volume.
-	if !h.Pods.Synced() {
-		h.wakeAt(h.now.Add(50 * time.Millisecond))
-		return all
-	}
 	for key, ailments := range h.index.ailments {
 		if pod := h.Pods.Get(key); pod != nil {
 			all[key] = &patient{Case: policy.Case{Pod: pod, Ailments: ailments}}

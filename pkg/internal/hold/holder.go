@@ -20,8 +20,10 @@ const (
 	retryPause = 500 * time.Millisecond
 	// The taint is checked during a hold, since an agent that is being replaced takes it off.
 	checkPause = time.Second
-	// inheritance is how long a taint from an earlier agent stays, in case its hold is still needed.
-	inheritance = time.Second
+	// A taint from an earlier agent stays for a moment, in case its hold is still
+	// needed. That counts from the first deadline set, which may take startUp.
+	inheritance = 500 * time.Millisecond
+	startUp = 5 * time.Second
 )
 
 // Holder keeps the node's taint in step with the wanted deadline.
@@ -31,6 +33,7 @@ type Holder struct {
 	log     *slog.Logger
 	wake    chan struct{}
 	changed chan struct{}
+	steered chan struct{}
 
 	mu     sync.Mutex
 	until  time.Time
@@ -50,7 +53,7 @@ type span struct{ from, to time.Time }
 
 // New returns a holder, which does nothing until Run is called.
 func New(client rest.Interface, node string, log *slog.Logger) *Holder {
-	return &Holder{client: client, node: node, log: log, wake: make(chan struct{}, 1), changed: make(chan struct{}, 1)}
+	return &Holder{client: client, node: node, log: log, wake: make(chan struct{}, 1), changed: make(chan struct{}, 1), steered: make(chan struct{}, 1)}
 }
 
 func raise(signal chan<- struct{}) {
@@ -68,6 +71,7 @@ func (h *Holder) HoldUntil(deadline time.Time) {
 		raise(h.wake)
 	}
 	h.until = deadline
+	raise(h.steered)
 }
 
 // Status returns the state of the taint.
@@ -110,7 +114,7 @@ func (h *Holder) Run(ctx context.Context) {
 		h.mu.Lock()
 		left := time.Until(h.until)
 		want := left > 0
-		h.status.Held, h.status.Inherited = h.status.Held && want, false
+		h.status.Held, h.status.Inherited = h.status.Held && want, h.status.Inherited && want
 		h.mu.Unlock()
 
 		var pause <-chan time.Time
@@ -165,6 +169,11 @@ func (h *Holder) inherit(ctx context.Context) bool {
 	h.update(func(s *Status) { s.Since, s.Inherited = time.Now(), true })
 	select {
 	case <-ctx.Done():
+	case <-h.steered:
+	case <-time.After(startUp):
+	}
+	select {
+	case <-ctx.Done():
 	case <-h.wake:
 	case <-time.After(inheritance):
 	}
@@ -186,7 +195,7 @@ func (h *Holder) write(ctx context.Context, on bool) error {
 		case err != nil:
 		case on && !s.Held:
 			h.log.Info("holding the node while a volume is staged again", "node", h.node)
-			if s.Held = true; s.Since.IsZero() {
+			if s.Held, s.Inherited = true, false; s.Since.IsZero() {
 				s.Since = time.Now()
 			}
 		case !on && !s.Since.IsZero():

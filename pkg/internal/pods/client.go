@@ -4,6 +4,7 @@ package pods
 import (
 	"errors"
 	"fmt"
+	"net/http"
 
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -13,9 +14,8 @@ import (
 )
 
 // NewClient returns a client for the few types that the agent uses. The full
-// clientset would double the agent's memory. Clients of one config share a
-// connection, but each has its own rate limit.
-func NewClient(base *rest.Config) (*rest.RESTClient, error) {
+// clientset would double the agent's memory.
+func NewClient(base *rest.Config, transport *http.Client) (*rest.RESTClient, error) {
 	scheme := runtime.NewScheme()
 	if err := errors.Join(corev1.AddToScheme(scheme), batchv1.AddToScheme(scheme)); err != nil {
 		return nil, err
@@ -29,7 +29,7 @@ func NewClient(base *rest.Config) (*rest.RESTClient, error) {
 	}
 	// A full node's pods go in one burst. The default of 5 a second would take a minute.
 	config.QPS, config.Burst = 250, 1000
-	client, err := rest.RESTClientFor(config)
+	client, err := rest.RESTClientForConfigAndClient(config, transport)
 	if err != nil {
 		return nil, fmt.Errorf("make the API client: %w", err)
 	}

@@ -1,0 +1,99 @@
+//go:build rig
+
+// Package kind tests the chart on a two-node kind cluster, with real kubelets.
+package kind
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+var cluster *rig.Kind
+
+// With the scan at an hour, only a trigger can heal.
+var values = []string{"scanInterval=1h", `config.driverSettings.repairing\.fixture\.test.wait=20s`}
+
+func TestMain(m *testing.M) {
+	rig.Main(func(t rig.T) {
+		cluster = rig.StartKind(t, 2)
+		cluster.Install(t, values...)
+		if m.Run() != 0 {
+			t.Errorf("tests failed")
+		}
+	})
+}
+
+type scenarios map[string]func(*testing.T, *rig.Scene)
+
+// together runs scenarios side by side, on both nodes.
+func together(t *testing.T, all scenarios) {
+	t.Helper()
+	i := 0
+	for name, scenario := range all {
+		node := cluster.Nodes[i%2]
+		i++
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			scenario(t, cluster.NewScene(t, node))
+		})
+	}
+}
+
+// oneANode runs scenarios that each need a node to themselves.
+func oneANode(t *testing.T, all scenarios) {
+	t.Helper()
+	free := make(chan string, len(cluster.Nodes))
+	for _, node := range cluster.Nodes {
+		free <- node
+	}
+	for name, scenario := range all {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			node := <-free
+			t.Cleanup(func() { free <- node })
+			scenario(t, cluster.NewScene(t, node))
+		})
+	}
+}
+
+// killAndHeal checks that a death is healed, and returns the pods that it cost.
+func killAndHeal(w *rig.Workload, volume string) []rig.PodHistory {
+	w.T.Helper()
+	old := w.AwaitWorking(nil, volume)
+	w.Kill(w.T, w.Node, volume)
+	w.AwaitWorking(old, volume)
+	return old
+}
+
+func wantDeletes(t *testing.T, s *rig.Scene, count int) {
+	t.Helper()
+	if got := s.Deletes(); got != count {
+		t.Errorf("the agent deleted %d pods, want %d", got, count)
+	}
+}
+
+func hostPath(pod rig.PodHistory, volume string) string {
+	return "/var/lib/kubelet/pods/" + string(pod.UID) + "/volumes/kubernetes.io~csi/" + volume + "/mount"
+}
+
+func deletePlugin(s *rig.Scene, driver string) {
+	s.T.Helper()
+	s.Do(s.T, http.MethodDelete, rig.PathOf(s.PodOn(s.T, s.Node, "app="+driver)), nil)
+}
+
+func hasCondition(pod rig.PodHistory, kind corev1.PodConditionType) bool {
+	return slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind && c.Status == corev1.ConditionTrue })
+}
+
+func contains(t *testing.T, text string, wanted ...string) {
+	t.Helper()
+	if i := slices.IndexFunc(wanted, func(want string) bool { return !strings.Contains(text, want) }); i >= 0 {
+		t.Errorf("%q is missing from:\n%s", wanted[i], text)
+	}
+}

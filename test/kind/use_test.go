@@ -1,0 +1,149 @@
+//go:build rig
+
+package kind
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+func TestAnAgentsTokenIsConfinedToItsNode(t *testing.T) {
+	s := cluster.NewScene(t, cluster.Nodes[0])
+	home, away := "/api/v1/nodes/"+s.Node, "/api/v1/nodes/"+cluster.Nodes[1]
+	near, far := rig.PathOf(s.Deployment(1).AwaitWorking(nil)[0].Pod), rig.PathOf(s.Deployment(1, rig.On(cluster.Nodes[1])).AwaitWorking(nil)[0].Pod)
+	token := s.Exec(t, s.Node, fmt.Sprintf("cat /var/lib/kubelet/pods/%s/volumes/kubernetes.io~projected/*/token", s.Agent(t, s.Node).UID))
+	agent := rig.Connect(t, rig.WriteKubeconfig(t, s.Host, token))
+	taint := func(key, effect string) string {
+		return fmt.Sprintf(`{"spec":{"taints":[{"key":%q,"effect":%q}]}}`, key, effect)
+	}
+	const mark = `{"status":{"message":"marked"}}`
+	for _, c := range []struct {
+		method, path, body string
+		allowed            bool
+	}{
+		{http.MethodDelete, near, "", true},
+		{http.MethodDelete, far, "", false},
+		{http.MethodDelete, rig.In(s.Namespace, "pods"), "", false},
+		{http.MethodPatch, near + "/status", mark, true},
+		{http.MethodPatch, far + "/status", mark, false},
+		{http.MethodPatch, near + "/status", `{"metadata":{"labels":{"app":"other"}}}`, false},
+		{http.MethodPatch, near, `{"metadata":{"labels":{"app":"other"}}}`, false},
+		{http.MethodPost, near + "/eviction", `{"apiVersion":"policy/v1","kind":"Eviction"}`, false},
+		{http.MethodPatch, home, taint(rig.Taint, "NoSchedule"), true},
+		{http.MethodPatch, away, taint(rig.Taint, "NoSchedule"), false},
+		{http.MethodPatch, home, taint(rig.Taint, "NoExecute"), false},
+		{http.MethodPatch, home, taint("other", "NoSchedule"), false},
+		{http.MethodPatch, home, `{"spec":{"unschedulable":true}}`, false},
+		{http.MethodPatch, home, `{"metadata":{"labels":{"role":"other"}}}`, false},
+		{http.MethodGet, rig.In(s.Namespace, "secrets"), "", false},
+	} {
+		status, answer, err := agent.Request(c.method, c.path+"?dryRun=All", c.body)
+		rig.Check(t, err)
+		if refused := status == http.StatusForbidden || strings.Contains(string(answer), "a fusewatch agent may"); refused == c.allowed || c.allowed && status != http.StatusOK {
+			t.Errorf("%s %s %s: %d %.300s", c.method, c.path, c.body, status, answer)
+		}
+	}
+}
+
+// The README's path from dry run to uninstall, with its commands.
+func TestAnOperatorsJourney(t *testing.T) {
+	t.Cleanup(func() { cluster.Install(t, values...) })
+	s := cluster.NewScene(t, cluster.Nodes[0])
+	direct, staged, hanging := s.Volume(rig.Direct), s.Volume(rig.Staged), s.Volume(rig.Direct)
+	w, held := s.Deployment(1, rig.UsingClaim(direct)), s.Deployment(1, rig.UsingClaim(staged), rig.Grace(90))
+	s.Deployment(1, rig.UsingClaim(hanging)).AwaitWorking(nil, hanging)
+	old := w.AwaitWorking(nil, direct)
+	held.AwaitWorking(nil, staged)
+	metric := func(name string, labels ...string) float64 {
+		return rig.SumMetric(s.Metrics(t, s.Node), name, labels...)
+	}
+
+	t.Log("in dry run, a death is explained and the alert fires")
+	s.Install(t, "config.dryRun=true", "scanInterval=1s")
+	s.Kill(t, s.Node, direct)
+	s.AwaitEvent(t, s.Namespace, old[0].UID, "FuseDryRun")
+	table, _, _ := rig.Try("", "kubectl", "--kubeconfig", s.Kubeconfig, "-n", "fusewatch", "exec", s.Agent(t, s.Node).Name, "--", "fusewatch", "check")
+	contains(t, table, "dead", old[0].Name+": spare, as this is a dry run", "self-test: passed", "fanotify:  live")
+	contains(t, s.Kubectl(t, "get", "events", "-A", "--field-selector", "source=fusewatch"), "FuseDryRun")
+	rig.StartPrometheus(t, rig.Relay(t, func() string { return s.Metrics(t, s.Node) })).AwaitAlert("FusewatchNeedsPerson")
+	wantDeletes(t, s, 0)
+
+	t.Log("switched on, the same agent heals")
+	agent := s.Agent(t, s.Node)
+	s.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", "config.dryRun=false")
+	s.Kubectl(t, "-n", "fusewatch", "annotate", "pods", "--all", "--overwrite", "reload=now")
+	w.AwaitWorking(old, direct)
+	if s.Agent(t, s.Node).UID != agent.UID {
+		t.Error("the agent was restarted")
+	}
+
+	t.Log("with a probe stuck, the agent exits in time and an upgrade gets a new one running")
+	s.Touch(hanging+"/.fault", "hang")
+	rig.Eventually(t, "the hang", func() bool { return metric("fusewatch_connections", "hung") == 1 })
+	s.Install(t, "scanInterval=2s")
+	rig.Eventually(t, "the new agent's own stuck probe", func() bool {
+		return s.Agent(t, s.Node).UID != agent.UID && metric("fusewatch_connections", "hung") == 1
+	})
+	process := s.Exec(t, s.Node, "pgrep -f '^/usr/local/bin/fusewatch run.*interval=2s'")
+	s.Signal(t, s.Node, syscall.SIGTERM, process)
+	rig.Within(t, 5*time.Second, "the agent to exit", func() bool { return s.Exec(t, s.Node, "ps -o stat= "+process+" | grep -cv Z || true") == "0" })
+	s.Touch(hanging+"/.fault", "")
+	awaitAgent(s)
+
+	t.Log("an uninstall in the middle of a hold leaves no taint")
+	stalledHold(s, held, staged)
+	// A stopped agent cannot release its node itself.
+	stopped := agentProcess(s)
+	s.Signal(t, s.Node, syscall.SIGSTOP, stopped)
+	s.Helm(t, "uninstall", "fusewatch")
+	if s.Tainted(t, s.Node) {
+		t.Error("the taint is still there")
+	}
+	s.Exec(t, s.Node, "kill -KILL "+stopped+" || true")
+	s.Do(t, http.MethodDelete, held.Path, nil)
+	rig.Eventually(t, "nothing to be left", func() bool {
+		return !strings.Contains(s.Kubectl(t, "get", "pods,clusterroles,clusterrolebindings,validatingadmissionpolicies", "-n", "fusewatch", "-o", "name"), "fusewatch")
+	})
+
+	t.Log("the plain manifests heal too")
+	s.Kubectl(t, "apply", "-k", rig.Source("deploy"))
+	defer s.Kubectl(t, "delete", "-k", rig.Source("deploy"))
+	s.AwaitRollout(t, "fusewatch", "fusewatch")
+	killAndHeal(w, direct)
+}
+
+func TestTheQuobyteChartWorksWithOnlyTheImageSwapped(t *testing.T) {
+	// With fusewatch's own agents paused, only the monitor can heal.
+	cluster.Install(t, "config.dryRun=true", "scanInterval=2h")
+	t.Cleanup(func() { cluster.Install(t, values...) })
+	s := cluster.NewScene(t, cluster.Nodes[1])
+	manifests := strings.NewReplacer("NODE", s.Node, "IMAGE", s.Agent(t, s.Node).Spec.Containers[0].Image, "NAMESPACE", s.Namespace).Replace(rig.Read(t, "testdata/quobyte.yaml"))
+	_, stderr, err := rig.Try(manifests, "kubectl", "--kubeconfig", s.Kubeconfig, "-n", s.Namespace, "apply", "-f", "-")
+	if err != nil {
+		t.Fatal(err, stderr)
+	}
+	ours, other := s.Volume(rig.Direct), s.Volume(rig.Repairing)
+	w := s.Deployment(2, rig.UsingClaim(ours))
+	foreign := s.Deployment(1, rig.UsingClaim(other)).AwaitWorking(nil, other)[0]
+	spared := s.Deployment(1, rig.UsingClaim(ours), rig.Annotated("report")).AwaitWorking(nil, ours)[0]
+	s.AwaitRollout(t, s.Namespace, "monitor")
+
+	s.Kill(t, s.Node, other)
+	old := killAndHeal(w, ours)
+	s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodDeleted")
+	if slices.ContainsFunc([]*corev1.Pod{foreign.Pod, spared.Pod}, func(p *corev1.Pod) bool { return !s.Pods.Get(p.UID).Deleted.IsZero() }) {
+		t.Error("another driver's pod, or one that opted out, was deleted")
+	}
+	if log := s.Kubectl(t, "-n", s.Namespace, "logs", "daemonset/monitor"); strings.Contains(log, "forbidden") {
+		t.Errorf("the monitor went beyond its RBAC:\n%s", log)
+	}
+}

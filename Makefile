@@ -11,7 +11,7 @@ race := CGO_ENABLED=1 GOFLAGS='$(GOFLAGS) -race'
 rig := go test -tags rig -count=1 -v -timeout 60m -parallel 8 $(if $(RUN),-run '$(RUN)')
 sandbox := $(CURDIR)/hack/sandbox.sh
 
-.PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-kind fuzz soak bench rig images
+.PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-image test-kind fuzz soak bench rig checked guests images
 .NOTPARALLEL:
 
 build:
@@ -31,7 +31,7 @@ demo: images
 	@go build -o $(cache)/bin/demo ./test/demo
 	@$(sandbox) --docker demo
 
-test: lint check-generated test-unit test-node test-guest test-kind
+test: lint check-generated test-unit test-node test-guest test-image test-kind
 
 lint:
 	@hack/tools.sh lint helm
@@ -47,15 +47,15 @@ check-generated:
 test-unit:
 	$(race) go test -count=1 ./...
 
-test-node: rig
-	@hack/tools.sh daemons prometheus helm
-	$(race) go build -o $(cache)/bin/fusewatch-checked ./test/checked
+test-node: checked
+	@hack/tools.sh prometheus helm
 	$(race) $(rig) -exec $(sandbox) -p 1 ./test/node ./test/deploy ./test/soak
 
-test-guest: rig
-	@hack/tools.sh guests
-	go build -ldflags -s -o $(cache)/bin/inside ./test/guest/inside
+test-guest: guests
 	$(rig) -exec $(sandbox) ./test/guest
+
+test-image: images dist
+	$(rig) -exec '$(sandbox) --docker' ./test/image
 
 test-kind: images
 	@hack/tools.sh prometheus
@@ -64,11 +64,17 @@ test-kind: images
 fuzz:
 	hack/fuzz.sh $(or $(FUZZTIME),30s)
 
-soak: images
-	hack/soak.sh
+SEED ?= 1
+soak: checked guests images
+	FUSEWATCH_BINARY=fusewatch $(rig) -exec $(sandbox) -run Chaos ./test/soak -seed $(SEED) -faults 10000
+	go build -o $(cache)/bin/soak ./test/soak/long
+	$(sandbox) soak -seed $(SEED) -faults 400 -guest
+	$(sandbox) --docker soak -seed $(SEED) -faults 200
 
-bench: images
-	hack/bench.sh
+bench: guests images
+	go build -o $(cache)/bin/bench ./test/bench
+	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst idle
+	$(sandbox) --docker bench kind
 
 rig:
 	@echo '==> building fusewatch and the test fixture'
@@ -76,6 +82,14 @@ rig:
 	@install -D bin/fusewatch $(cache)/bin/fusewatch
 	@go build -ldflags -s -o $(cache)/bin/fixture ./test/fixture
 	@hack/tools.sh kubernetes
+
+checked: rig
+	@hack/tools.sh daemons
+	@$(race) go build -o $(cache)/bin/fusewatch-checked ./test/checked
+
+guests: rig
+	@hack/tools.sh guests
+	@go build -ldflags -s -o $(cache)/bin/inside ./test/guest/inside
 
 images: rig
 	@hack/tools.sh kind helm

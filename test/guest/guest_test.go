@@ -11,8 +11,7 @@ import (
 )
 
 func TestEBPF(t *testing.T) {
-	proxy := rig.StartProxy(t, rig.StartAPIServer(t))
-	server := "http://" + strings.Replace(proxy.Address, "127.0.0.1", rig.GuestHost, 1)
+	server := rig.APIForGuests(t)
 	for _, kernel := range []string{"6.1", "6.12"} {
 		t.Run(kernel, func(t *testing.T) {
 			t.Log(rig.RunInGuest(t, kernel, "test", server, "linux"+strings.ReplaceAll(kernel, ".", "-")))

@@ -54,6 +54,16 @@ func TestAnAgentsTokenIsConfinedToItsNode(t *testing.T) {
 	}
 }
 
+// setDryRun works the pause switch. The annotation has kubelet fetch the ConfigMap at once.
+func setDryRun(t *testing.T, on bool) {
+	t.Helper()
+	cluster.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", fmt.Sprint("config.dryRun=", on))
+	cluster.Kubectl(t, "-n", "fusewatch", "annotate", "pods", "--all", "--overwrite", rig.Unique("reload=now"))
+	for _, node := range cluster.Nodes {
+		rig.Eventually(t, "the reload", func() bool { return strings.Contains(cluster.Metrics(t, node), map[bool]string{true: "dry_run 1\n", false: "dry_run 0\n"}[on]) })
+	}
+}
+
 // The README's path from dry run to uninstall, with its commands.
 func TestAnOperatorsJourney(t *testing.T) {
 	t.Cleanup(func() { cluster.Install(t, values...) })
@@ -79,8 +89,7 @@ func TestAnOperatorsJourney(t *testing.T) {
 
 	t.Log("switched on, the same agent heals")
 	agent := s.Agent(t, s.Node)
-	s.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", "config.dryRun=false")
-	s.Kubectl(t, "-n", "fusewatch", "annotate", "pods", "--all", "--overwrite", "reload=now")
+	setDryRun(t, false)
 	w.AwaitWorking(old, direct)
 	if s.Agent(t, s.Node).UID != agent.UID {
 		t.Error("the agent was restarted")
@@ -88,11 +97,14 @@ func TestAnOperatorsJourney(t *testing.T) {
 
 	t.Log("with a probe stuck, the agent exits in time and an upgrade gets a new one running")
 	s.Touch(hanging+"/.fault", "hang")
+	defer s.Touch(hanging+"/.fault", "")
 	rig.Eventually(t, "the hang", func() bool { return metric("fusewatch_connections", "hung") == 1 })
-	s.Install(t, "scanInterval=2s")
-	rig.Eventually(t, "the new agent's own stuck probe", func() bool {
-		return s.Agent(t, s.Node).UID != agent.UID && metric("fusewatch_connections", "hung") == 1
+	// The old pod stays terminating until the daemon answers, and the DaemonSet's status counts it.
+	s.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", "scanInterval=2s")
+	rig.Eventually(t, "a new agent on each node", func() bool {
+		return !slices.ContainsFunc(s.Nodes, func(node string) bool { return !slices.Contains(s.Agent(t, node).Spec.Containers[0].Args, "--scan-interval=2s") })
 	})
+	rig.Eventually(t, "the new agent's own stuck probe", func() bool { return metric("fusewatch_connections", "hung") == 1 })
 	process := s.Exec(t, s.Node, "pgrep -f '^/usr/local/bin/fusewatch run.*interval=2s'")
 	s.Signal(t, s.Node, syscall.SIGTERM, process)
 	rig.Within(t, 5*time.Second, "the agent to exit", func() bool { return s.Exec(t, s.Node, "ps -o stat= "+process+" | grep -cv Z || true") == "0" })
@@ -123,8 +135,8 @@ func TestAnOperatorsJourney(t *testing.T) {
 
 func TestTheQuobyteChartWorksWithOnlyTheImageSwapped(t *testing.T) {
 	// With fusewatch's own agents paused, only the monitor can heal.
-	cluster.Install(t, "config.dryRun=true", "scanInterval=2h")
-	t.Cleanup(func() { cluster.Install(t, values...) })
+	setDryRun(t, true)
+	t.Cleanup(func() { setDryRun(t, false) })
 	s := cluster.NewScene(t, cluster.Nodes[1])
 	manifests := strings.NewReplacer("NODE", s.Node, "IMAGE", s.Agent(t, s.Node).Spec.Containers[0].Image, "NAMESPACE", s.Namespace).Replace(rig.Read(t, "testdata/quobyte.yaml"))
 	_, stderr, err := rig.Try(manifests, "kubectl", "--kubeconfig", s.Kubeconfig, "-n", s.Namespace, "apply", "-f", "-")

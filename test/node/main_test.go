@@ -62,11 +62,12 @@ func (s *scene) configFlag(text string) string {
 }
 
 // settle heals a pod of its own, which shows that the agent works and has seen all that came before.
-func (s *scene) settle(options ...rig.PodOption) {
+func (s *scene) settle() {
 	s.t.Helper()
-	pod := s.Pod(options...)
+	pod := s.Pod()
 	s.Serve(pod).Kill()
-	s.AwaitEvent(s.t, s.Namespace, pod.UID, "FusePodDeleted")
+	s.AwaitDeleted(pod)
+	rig.Eventually(s.t, "its Event", func() bool { return len(s.Events(s.t, s.Namespace, pod.UID)) > 0 })
 }
 
 // untouched checks that the agent has sent no request that names one of the pods.

@@ -115,21 +115,25 @@ func TestALaggingInformerHarmsNoPod(t *testing.T) {
 			return pod
 		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			s := newScene(t)
-			pod := s.Pod()
-			daemon := s.Serve(pod)
-			s.start(neverScan)
-			resume := s.proxy.PauseWatches()
-			survivor := change(s, pod)
-			daemon.Kill()
-			rig.Eventually(t, "the DELETE", func() bool { return s.proxy.Count(http.MethodDelete, pod.Name) > 0 })
-			resume()
-			s.settle()
-			if s.Deleted(survivor) {
-				t.Error("the pod was deleted")
-			}
-		})
+		for _, method := range []string{"delete", "evict"} {
+			t.Run(name+", "+method, func(t *testing.T) {
+				s := newScene(t)
+				pod := s.Pod()
+				daemon := s.Serve(pod)
+				s.start(neverScan, s.configFlag("method: "+method))
+				resume := s.proxy.PauseWatches()
+				survivor := change(s, pod)
+				daemon.Kill()
+				rig.Eventually(t, "a second attempt", func() bool {
+					return s.proxy.Count(http.MethodDelete, pod.Name)+s.proxy.Count(http.MethodPost, "/eviction") > 1
+				})
+				resume()
+				s.settle()
+				if s.Deleted(survivor) {
+					t.Error("the pod was deleted")
+				}
+			})
+		}
 	}
 }
 

@@ -26,6 +26,17 @@ func WriteKubeconfig(t T, server, token string) string {
 	return path
 }
 
+// PodAndNodeRequests counts the finished requests that an API server has had for what agents use, apart from watches.
+func PodAndNodeRequests(t T, api *API) (count int) {
+	t.Helper()
+	page := string(api.Do(t, http.MethodGet, "/metrics", nil))
+	for _, resource := range []string{"pods", "nodes", "events", "persistentvolumes", "persistentvolumeclaims", "jobs"} {
+		label := `resource="` + resource + `"`
+		count += int(SumMetric(page, "apiserver_request_total", label) - SumMetric(page, "apiserver_request_total", label, `verb="WATCH"`))
+	}
+	return count
+}
+
 // StartAPIServer starts etcd and kube-apiserver, with no controllers and no kubelet.
 func StartAPIServer(t T) *API {
 	t.Helper()

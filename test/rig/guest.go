@@ -8,8 +8,12 @@ import (
 	"strings"
 )
 
-// GuestHost is the address at which a guest reaches the loopback of the sandbox that it runs in.
-const GuestHost = "10.0.2.2"
+// APIForGuests starts an API server, and returns its URL for a guest. QEMU
+// hands what a guest sends to that address to the sandbox's loopback.
+func APIForGuests(t T) string {
+	t.Helper()
+	return "http://" + strings.Replace(StartProxy(t, StartAPIServer(t)).Address, "127.0.0.1", "10.0.2.2", 1)
+}
 
 const guestInit = `#!/bin/busybox sh
 /bin/busybox --install -s /bin

@@ -135,6 +135,23 @@ func (p *Process) SaveOnFailure(name string) {
 // LogPath returns where a failed test keeps a file.
 func LogPath(t T, name string) string { return Cache("logs", t.Name(), name) }
 
+// FindProcess returns the ID of the one process whose command line starts with prefix. In the sandbox, all are the caller's own.
+func FindProcess(t T, prefix string) int {
+	t.Helper()
+	var found []int
+	commands, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	for _, path := range commands {
+		if line, _ := os.ReadFile(path); strings.HasPrefix(strings.ReplaceAll(string(line), "\x00", " "), prefix) {
+			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			found = append(found, pid)
+		}
+	}
+	if len(found) != 1 {
+		t.Fatalf("the processes %v run %q, want one", found, prefix)
+	}
+	return found[0]
+}
+
 // Usage is what a process and its children use.
 type Usage struct {
 	CPU                  time.Duration

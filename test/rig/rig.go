@@ -30,7 +30,7 @@ type T interface {
 // program is a T outside of any test.
 type program struct {
 	failed   atomic.Bool
-	cleanups []func()
+	cleanups Log[func()]
 }
 
 type fatal struct{}
@@ -39,7 +39,7 @@ func (*program) Helper()                         {}
 func (*program) Name() string                    { return filepath.Base(os.Args[0]) }
 func (*program) Logf(format string, args ...any) { fmt.Fprintf(os.Stderr, "==> "+format+"\n", args...) }
 func (p *program) Failed() bool                  { return p.failed.Load() }
-func (p *program) Cleanup(f func())              { p.cleanups = append(p.cleanups, f) }
+func (p *program) Cleanup(f func())              { p.cleanups.Add(f) }
 
 func (p *program) Errorf(format string, args ...any) {
 	p.failed.Store(true)
@@ -60,17 +60,28 @@ func (p *program) run(f func()) {
 	f()
 }
 
+func (p *program) runWhole(body func(T)) {
+	p.run(func() { body(p) })
+	for _, cleanup := range slices.Backward(p.cleanups.All()) {
+		p.run(cleanup)
+	}
+}
+
 // Main runs body, then its clean-ups, and exits. It suits main and TestMain.
 func Main(body func(T)) {
 	p := &program{}
-	p.run(func() { body(p) })
-	for _, cleanup := range slices.Backward(p.cleanups) {
-		p.run(cleanup)
-	}
-	if p.Failed() {
+	if p.runWhole(body); p.Failed() {
 		os.Exit(1)
 	}
 	os.Exit(0)
+}
+
+// Scope runs a part of a program, and then that part's clean-ups.
+func Scope(t T, body func(T)) {
+	p := &program{}
+	if p.runWhole(body); p.Failed() {
+		t.Fatalf("stopping")
+	}
 }
 
 // Check ends the test on an error.

@@ -42,9 +42,6 @@ func Parse(text []byte) (*Config, error) {
 	}
 }
 
-// Keys lists the top-level keys.
-func Keys() []string { return slices.Sorted(maps.Keys(Default().keys())) }
-
 type keys map[string]func(value) error
 
 func (c *Config) keys() keys {

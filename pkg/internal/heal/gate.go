@@ -154,31 +154,40 @@ type removal struct {
 func (r removal) send(ctx context.Context, client rest.Interface) error {
 	pod := r.pod
 	options := &metav1.DeleteOptions{GracePeriodSeconds: r.grace, Preconditions: metav1.NewUIDPreconditions(pod.UID)}
-	// client-go's own retries would act on a verdict that is no longer current.
-	onPod := func(request *rest.Request) *rest.Request {
-		return request.Namespace(pod.Namespace).Resource("pods").Name(pod.Name).MaxRetries(0)
+	if pod.ResourceVersion != "" {
+		options.Preconditions.ResourceVersion = &pod.ResourceVersion
 	}
-	if r.evict {
-		// No resource version here: a conflict would still use up the disruption budget.
-		if r.trial {
-			options.DryRun = []string{metav1.DryRunAll}
-		}
-		body, err := json.Marshal(options)
-		if err != nil {
+	switch {
+	case r.evict:
+		// The version is checked in a trial: a conflict in earnest would still use up the disruption budget.
+		options.DryRun = []string{metav1.DryRunAll}
+		if err := r.postEviction(ctx, client, options); err != nil || r.trial {
 			return err
 		}
-		eviction := fmt.Appendf(nil, `{"apiVersion":"policy/v1","kind":"Eviction","metadata":{"name":%q},"deleteOptions":%s}`, pod.Name, body)
-		return onPod(client.Post()).SubResource("eviction").SetHeader("Content-Type", runtime.ContentTypeJSON).Body(eviction).Do(ctx).Error()
-	}
-	if r.mark {
+		options.DryRun, options.Preconditions.ResourceVersion = nil, nil
+		return r.postEviction(ctx, client, options)
+	case r.mark:
 		patch := fmt.Appendf(nil, `{"metadata":{"uid":%q,"resourceVersion":%q},"status":{"conditions":[{"type":"DisruptionTarget","status":"True",`+
 			`"reason":"FuseMountDead","message":"fusewatch is deleting the pod: a FUSE volume of its is dead","lastTransitionTime":%q}]}}`,
 			pod.UID, pod.ResourceVersion, time.Now().UTC().Format(time.RFC3339))
-		if err := onPod(client.Patch(types.StrategicMergePatchType)).SubResource("status").Body(patch).Do(ctx).Error(); err != nil {
+		if err := r.on(client.Patch(types.StrategicMergePatchType)).SubResource("status").Body(patch).Do(ctx).Error(); err != nil {
 			return err
 		}
-	} else if pod.ResourceVersion != "" {
-		options.Preconditions.ResourceVersion = &pod.ResourceVersion
+		options.Preconditions.ResourceVersion = nil
 	}
-	return onPod(client.Delete()).Body(options).Do(ctx).Error()
+	return r.on(client.Delete()).Body(options).Do(ctx).Error()
+}
+
+// on switches client-go's own retries off: they would act on a verdict that is no longer current.
+func (r removal) on(request *rest.Request) *rest.Request {
+	return request.Namespace(r.pod.Namespace).Resource("pods").Name(r.pod.Name).MaxRetries(0)
+}
+
+func (r removal) postEviction(ctx context.Context, client rest.Interface, options *metav1.DeleteOptions) error {
+	body, err := json.Marshal(options)
+	if err != nil {
+		return err
+	}
+	eviction := fmt.Appendf(nil, `{"apiVersion":"policy/v1","kind":"Eviction","metadata":{"name":%q},"deleteOptions":%s}`, r.pod.Name, body)
+	return r.on(client.Post()).SubResource("eviction").SetHeader("Content-Type", runtime.ContentTypeJSON).Body(eviction).Do(ctx).Error()
 }

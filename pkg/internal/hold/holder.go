@@ -23,7 +23,7 @@ const (
 	// A taint from an earlier agent stays for a moment, in case its hold is still
 	// needed. That counts from the first deadline set, which may take startUp.
 	inheritance = 500 * time.Millisecond
-	startUp = 5 * time.Second
+	startUp     = 5 * time.Second
 )
 
 // Holder keeps the node's taint in step with the wanted deadline.

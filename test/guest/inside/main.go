@@ -1,6 +1,7 @@
 // Command inside is what runs in a QEMU guest.
 //
 //	inside test API-SERVER PREFIX
+//	inside soak API-SERVER SEED FAULTS
 //	inside bench KILLS
 package main
 
@@ -14,20 +15,32 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/test/rig"
+	"github.com/fusewatch/fusewatch/test/soak"
 )
 
 const fuseModule = "/modules/fuse.ko"
 
 func main() {
 	rig.Main(func(t rig.T) {
-		if os.Args[1] == "bench" {
-			kills, err := strconv.Atoi(os.Args[2])
+		number := func(i int) int {
+			n, err := strconv.Atoi(os.Args[i])
 			rig.Check(t, err)
-			fmt.Println("result", rig.KillToVerdict(t, "ebpf", kills))
+			return n
+		}
+		if os.Args[1] == "bench" {
+			fmt.Println("result", rig.KillToVerdict(t, "ebpf", number(2)))
+			return
+		}
+		api := rig.Connect(t, rig.WriteKubeconfig(t, os.Args[2], ""))
+		if os.Args[1] == "soak" {
+			opts := soak.Options{Seed: uint64(number(3)), Faults: number(4), Binary: rig.Binary, Trigger: "ebpf", Patience: rig.Patience}
+			if counts := soak.OnNode(t, api, opts); counts != (soak.Counts{}) {
+				t.Errorf("%+v", counts)
+			}
 			return
 		}
 		rig.Prefix = os.Args[3] + "-"
-		node := rig.NewNode(t, rig.Connect(t, rig.WriteKubeconfig(t, os.Args[2], "")))
+		node := rig.NewNode(t, api)
 		agent := node.StartAgent(node.Kubeconfig, "--triggers=ebpf", "--scan-interval=1h")
 		onlyEBPFDeletesTheRightPod(t, node, agent)
 		anOverflowIsMadeUpFor(t, node, agent)

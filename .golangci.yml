@@ -1,0 +1,74 @@
+version: "2"
+run:
+  build-tags: [rig]
+formatters:
+  enable: [gofmt]
+linters:
+  default: standard
+  enable: [bodyclose, depguard, errorlint, misspell, nilerr, nolintlint, unconvert, unparam]
+  exclusions:
+    presets: [std-error-handling]
+  settings:
+    # The walls between the packages; docs/architecture.md gives the reasons.
+    depguard:
+      rules:
+        fault:
+          files: ["**/pkg/internal/fault/*.go"]
+          allow: [$gostd]
+        kernel-wing:
+          files:
+            - "**/pkg/internal/{mounts,kubelet,trigger,probe,detect}/*.go"
+          allow:
+            - $gostd
+            - github.com/cilium/ebpf
+            - github.com/moby/sys/mountinfo
+            - golang.org/x/sys/unix
+            - google.golang.org/protobuf/encoding/protowire
+            - github.com/fusewatch/fusewatch/pkg/internal/fault
+            - github.com/fusewatch/fusewatch/pkg/internal/kubelet
+            - github.com/fusewatch/fusewatch/pkg/internal/mounts
+            - github.com/fusewatch/fusewatch/pkg/internal/probe
+            - github.com/fusewatch/fusewatch/pkg/internal/trigger
+        cluster-wing:
+          files:
+            - "**/pkg/internal/{pods,policy,hold,heal,report,quobyte}/*.go"
+          deny:
+            - {pkg: os, desc: the cluster wing never touches a mount}
+            - {pkg: syscall, desc: the cluster wing never touches a mount}
+            - {pkg: golang.org/x/sys, desc: the cluster wing never touches a mount}
+        wings-meet-in-fault:
+          files:
+            - "**/pkg/internal/{config,pods,policy,hold,heal,report,quobyte}/*.go"
+          deny:
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/detect, desc: use fault}
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/kubelet, desc: use fault}
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/mounts, desc: use fault}
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/probe, desc: use fault}
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/trigger, desc: use fault}
+        policy-does-no-io:
+          list-mode: strict
+          files: ["**/pkg/internal/policy/*.go", "!$test"]
+          allow:
+            - fmt
+            - maps
+            - slices
+            - time
+            - k8s.io/apimachinery/pkg/labels
+            - k8s.io/apimachinery/pkg/runtime/schema
+            - github.com/fusewatch/fusewatch/pkg/internal/config
+            - github.com/fusewatch/fusewatch/pkg/internal/fault
+        the-agent-stays-small:
+          files: ["**/pkg/**/*.go", "**/cmd/**/*.go", "!$test"]
+          deny:
+            - {pkg: github.com/fusewatch/fusewatch/test, desc: test only}
+            - {pkg: github.com/container-storage-interface, desc: test only}
+            - {pkg: github.com/google/go-containerregistry, desc: test only}
+            - {pkg: github.com/hanwen, desc: test only}
+            - {pkg: go.uber.org/goleak, desc: test only}
+            - {pkg: google.golang.org/grpc, desc: test only}
+            - {pkg: sigs.k8s.io/kind, desc: test only}
+            - {pkg: k8s.io/client-go/kubernetes, desc: it links every API group; use pods.NewClient}
+        the-checker-is-independent:
+          files: ["**/test/{rig,soak}/*.go"]
+          deny:
+            - {pkg: github.com/fusewatch/fusewatch/pkg, desc: it must share no code with the agent}

@@ -1,0 +1,137 @@
+package config
+
+import (
+	"os"
+	"path/filepath"
+	"reflect"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+)
+
+const full = `version: 1
+dryRun: true
+method: evict
+maxGracePeriod: 1m30s
+restage: false
+spareLocalData: yes
+drivers: {include: [a.example, vendor/flex]}
+namespaces:
+  exclude:
+    - kube-system
+podSelector: tier!=database
+ownerKinds: [StatefulSet, CloneSet.apps.kruise.io]
+driverSettings:
+  csi.juicefs.com: {hold: false}
+  a.example: {wait: 5s}
+`
+
+func TestEveryKeyTakesEffect(t *testing.T) {
+	want := Default()
+	want.DryRun, want.Method, want.MaxGracePeriod, want.Restage, want.SpareLocalData = true, Evict, 90*time.Second, false, true
+	want.Drivers.Include, want.Namespaces.Exclude = []string{"a.example", "vendor/flex"}, []string{"kube-system"}
+	want.PodSelector, _ = labels.Parse("tier!=database")
+	want.OwnerKinds = []schema.GroupKind{{Group: "apps", Kind: "StatefulSet"}, {Group: "apps.kruise.io", Kind: "CloneSet"}}
+	want.DriverSettings["csi.juicefs.com"] = Driver{Wait: 30 * time.Second, NoHold: true}
+	want.DriverSettings["a.example"] = Driver{Wait: 5 * time.Second}
+	for _, text := range []string{full, "\ufeff" + strings.ReplaceAll(full, "\n", "\r\n"), "---\n" + full + "---\n"} {
+		if got, err := Parse([]byte(text)); err != nil || !reflect.DeepEqual(got, want) {
+			t.Errorf("%q gave %+v, %v", text, got, err)
+		}
+	}
+}
+
+func TestAnEmptyFileIsTheDefault(t *testing.T) {
+	for _, text := range []string{"", "\ufeff", "\r\n", "# nothing\n", "---\n", "{}"} {
+		if got, err := Parse([]byte(text)); err != nil || !reflect.DeepEqual(got, Default()) {
+			t.Errorf("%q gave %+v, %v", text, got, err)
+		}
+	}
+}
+
+func TestErrorsNameTheLineAndTheKey(t *testing.T) {
+	for text, want := range map[string]string{
+		"\n\ndry_run: true":                      `line 3: key "dry_run": unknown key`,
+		"dryRun: maybe":                          `line 1: key "dryRun": want true or false, got "maybe"`,
+		"dryRun:":                                `line 1: key "dryRun": want true or false`,
+		"dryRun: true\ndryRun: false":            `line 2: key "dryRun": given twice`,
+		"dryRun: true\n---\ndryRun: false":       `line 3: a second YAML document`,
+		"version: 2":                             `line 1: key "version": want 1`,
+		"method: kill":                           `line 1: key "method": want delete or evict`,
+		"maxGracePeriod: 30":                     `line 1: key "maxGracePeriod": want a duration`,
+		"maxGracePeriod: 10ms":                   `line 1: key "maxGracePeriod": want 0, or at least 1s`,
+		"namespaces: [a]":                        `line 1: key "namespaces": want a mapping, got a list`,
+		"namespaces:\n  exclude: a":              `line 2: key "namespaces.exclude": want a list`,
+		"namespaces:\n  exclude:\n  - kube-*":    `line 3: key "namespaces.exclude": want one whole name`,
+		"podSelector: {matchLabels: {a: b}}":     `line 1: key "podSelector": want a label selector`,
+		"ownerKinds: [Deployment]":               `line 1: key "ownerKinds": want a built-in kind`,
+		"driverSettings:\n  a:\n    wait: -1s":   `line 3: key "driverSettings.a.wait": want a duration`,
+		"driverSettings:\n  a:\n    patience: 1": `line 3: key "driverSettings.a.patience": unknown key`,
+		"dryRun true":                            `line 1: want a mapping`,
+		"a: b\n\tc: d":                           `line 2`,
+	} {
+		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gave %v, want %s", text, err, want)
+		}
+	}
+}
+
+func TestTheSizeLimit(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "config.yaml")
+	for size, ok := range map[int]bool{1 << 20: true, 1<<20 + 1: false} {
+		if err := os.WriteFile(path, []byte(strings.Repeat("#", size)), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := Load(path, false); ok != (err == nil) {
+			t.Errorf("%d bytes gave %v", size, err)
+		}
+	}
+}
+
+func TestTheReferenceIsTrue(t *testing.T) {
+	read := func(name string) string {
+		text, err := os.ReadFile("../../../" + name)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return string(text)
+	}
+	reference := read("docs/configuration.md")
+	defaults := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(reference)[1]
+	got, err := Parse([]byte(defaults))
+	if err != nil || !got.PodSelector.Empty() {
+		t.Fatalf("the documented defaults gave %+v, %v", got, err)
+	}
+	if got.PodSelector = labels.Everything(); !reflect.DeepEqual(got, Default()) {
+		t.Errorf("the documented defaults are %+v", got)
+	}
+	for key := range Default().keys() {
+		if !strings.Contains(defaults, key+":") || !strings.Contains(reference, "| `"+key+"`") || !strings.Contains(read("deploy/chart/values.schema.json"), `"`+key+`"`) {
+			t.Errorf("the reference or the chart's schema lacks %s", key)
+		}
+	}
+	rows := strings.Split(read("docs/drivers.md"), "\n")
+	for name, driver := range Default().DriverSettings {
+		if !slices.ContainsFunc(rows, func(row string) bool {
+			return strings.Contains(row, name) && strings.Contains(row, "| "+driver.Wait.String())
+		}) {
+			t.Errorf("the driver table lacks %s with its wait", name)
+		}
+	}
+}
+
+func FuzzParse(f *testing.F) {
+	f.Add([]byte(full))
+	f.Add([]byte("drivers: &a {include: [x]}\nnamespaces: *a"))
+	f.Fuzz(func(t *testing.T, text []byte) {
+		c, err := Parse(text)
+		if err == nil && (c.Method != Delete && c.Method != Evict || c.PodSelector == nil || c.MaxGracePeriod < 0) {
+			t.Errorf("accepted %+v", c)
+		}
+	})
+}

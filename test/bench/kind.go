@@ -1,0 +1,87 @@
+package main
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+func inKind(t rig.T) {
+	const rounds = 15
+	kind := rig.StartKind(t, 1)
+	kind.Install(t)
+	agent := rig.FindProcess(t, "/usr/local/bin/fusewatch run")
+	printRequests("start-up", kind.Audit(t, ""), 1)
+	for _, driver := range []string{rig.Direct, rig.Staged} {
+		var healed, deleted rig.Comparison
+		audited := len(kind.Audit(t, ""))
+		for round := range 2 * rounds {
+			rig.Scope(t, func(t rig.T) {
+				s := kind.NewScene(t, kind.Nodes[0])
+				volume := s.Volume(driver)
+				w := s.Deployment(1, rig.UsingClaim(volume))
+				old := w.AwaitWorking(nil, volume)
+				daemon := rig.FindProcess(t, "fixture fs -source /fixture/"+volume+" ")
+				// kubelet works in cycles of up to a second; the starts are spread over one.
+				time.Sleep(time.Second + time.Duration(round/2)*time.Second/rounds)
+				toHeal, toDelete := &healed.Agent, &deleted.Agent
+				if round%2 == 1 {
+					toHeal, toDelete = &healed.Floor, &deleted.Floor
+					rig.Check(t, syscall.Kill(agent, syscall.SIGSTOP))
+					defer func() { rig.Check(t, syscall.Kill(agent, syscall.SIGCONT)) }()
+				}
+				killed := time.Now()
+				rig.Check(t, syscall.Kill(daemon, syscall.SIGKILL))
+				if round%2 == 1 {
+					script(s, agent, old[0], driver, volume)
+				}
+				replacement := w.AwaitWorking(old, volume)[0]
+				*toHeal = append(*toHeal, s.FirstUse(volume, replacement.UID).Sub(killed))
+				*toDelete = append(*toDelete, s.Pods.Get(old[0].UID).Deleted.Sub(killed))
+				if round%2 == 0 {
+					s.AwaitEvent(t, s.Namespace, old[0].OwnerReferences[0].UID, "FuseHealed")
+				}
+			})
+		}
+		const beside = "the remedy scripted at the kill"
+		name := map[string]string{rig.Direct: "direct", rig.Staged: "staged"}[driver]
+		if driver == rig.Direct {
+			row("kind: kill to deletion", beside, deleted, "p50 under 50 ms", deleted.Agent.Percentile(50) < 50*time.Millisecond)
+		}
+		row("kind: kill to data read, "+name, beside, healed, "p50 within 1.15x", ratio(healed, 50) <= 1.15)
+		printRequests("one incident, "+name, kind.Audit(t, "")[audited:], rounds)
+	}
+}
+
+// script is the remedy of someone who knows the moment of the kill.
+func script(s *rig.Scene, agent int, pod rig.PodHistory, driver, volume string) {
+	node := "/api/v1/nodes/" + s.Node
+	if driver == rig.Staged {
+		s.Do(s.T, http.MethodPatch, node, `{"spec":{"taints":[{"key":"script","effect":"NoSchedule"}]}}`)
+		defer s.Do(s.T, http.MethodPatch, node, `{"spec":{"taints":null}}`)
+	}
+	s.Do(s.T, http.MethodDelete, rig.PathOf(pod.Pod), nil)
+	// The stopped agent's root is a window on the node's kubelet directory.
+	record := fmt.Sprintf("/proc/%d/root/var/lib/kubelet/plugins/kubernetes.io/csi/%s/%x/vol_data.json", agent, rig.Staged, sha256.Sum256([]byte(volume)))
+	for deadline := time.Now().Add(rig.Patience); rig.Exists(record) && time.Now().Before(deadline); {
+		time.Sleep(2 * time.Millisecond)
+	}
+}
+
+func printRequests(when string, requests []rig.Audited, per int) {
+	counts := map[string]int{}
+	for _, r := range requests {
+		counts[r.Verb+" "+r.ObjectRef.Resource]++
+	}
+	fmt.Printf("| %s |", when)
+	for _, kind := range slices.Sorted(maps.Keys(counts)) {
+		fmt.Printf(" %.1f %s;", float64(counts[kind])/float64(per), kind)
+	}
+	fmt.Println(" |")
+}

@@ -1,0 +1,55 @@
+# Each case has a node that must alert ("bad") and one that comes close and must not.
+rule_files: [../../../deploy/chart/alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_ready{instance="bad"}', values: 0x10}
+      - {series: 'up{job="fusewatch", instance="away"}', values: 0x10}
+      - {series: 'fusewatch_ready{instance="restarted"}', values: 1x6 0 0 0 0}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchBlind", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}, {labels: '{instance="away"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_pods_needing_person{instance="bad"}', values: 0 1x4}
+      - {series: 'fusewatch_pods_needing_person{instance="brief"}', values: 0x3 1 1}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchNeedsPerson", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_connections{instance="bad", driver="d", state="hung"}', values: 1x10}
+      - {series: 'fusewatch_connections{instance="fine", driver="d", state="healthy"}', values: 1x10}
+      - {series: 'fusewatch_connections{instance="brief", driver="d", state="hung"}', values: 0x7 1 1 1}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchLongHang", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_deaths_total{instance="bad", driver="d", cause="killed"}', values: 0x4 1x4 2x4 3x5}
+      - {series: 'fusewatch_deaths_total{instance="once", driver="d", cause="killed"}', values: 0x4 50x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchDaemonDyingRepeatedly", alertstate="firing"})
+        eval_time: 20m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_hold_start_timestamp_seconds{instance="bad"}', values: 0 60x9}
+      - {series: 'fusewatch_hold_start_timestamp_seconds{instance="free"}', values: 0x10}
+      - {series: 'fusewatch_hold_start_timestamp_seconds{instance="brief"}', values: 0x7 480 480 480}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchLongHold", alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_config_valid{instance="bad"}', values: 0x5}
+      - {series: 'fusewatch_config_valid{instance="fine"}', values: 1x5}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchConfigRefused", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]

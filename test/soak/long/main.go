@@ -1,0 +1,28 @@
+// Command long is the parts of "make soak" that need a guest or a cluster.
+package main
+
+import (
+	"flag"
+	"fmt"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+	"github.com/fusewatch/fusewatch/test/soak"
+)
+
+func main() {
+	seed := flag.Uint64("seed", 1, "fixes the faults and their order")
+	faults := flag.Int("faults", 200, "how many faults to inject")
+	guest := flag.Bool("guest", false, "run on eBPF in a QEMU guest, not in kind")
+	flag.Parse()
+	rig.Main(func(t rig.T) {
+		if *guest {
+			fmt.Println(rig.RunInGuest(t, "6.12", "soak", rig.APIForGuests(t), fmt.Sprint(*seed), fmt.Sprint(*faults)))
+			return
+		}
+		kind := rig.StartKind(t, 1)
+		kind.Install(t)
+		if counts := soak.InKind(t, kind, *seed, *faults); counts != (soak.Counts{}) {
+			t.Errorf("%+v", counts)
+		}
+	})
+}

@@ -60,7 +60,9 @@ func setDryRun(t *testing.T, on bool) {
 	cluster.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", fmt.Sprint("config.dryRun=", on))
 	cluster.Kubectl(t, "-n", "fusewatch", "annotate", "pods", "--all", "--overwrite", rig.Unique("reload=now"))
 	for _, node := range cluster.Nodes {
-		rig.Eventually(t, "the reload", func() bool { return strings.Contains(cluster.Metrics(t, node), map[bool]string{true: "dry_run 1\n", false: "dry_run 0\n"}[on]) })
+		rig.Eventually(t, "the reload", func() bool {
+			return strings.Contains(cluster.Metrics(t, node), map[bool]string{true: "dry_run 1\n", false: "dry_run 0\n"}[on])
+		})
 	}
 }
 
@@ -102,7 +104,9 @@ func TestAnOperatorsJourney(t *testing.T) {
 	// The old pod stays terminating until the daemon answers, and the DaemonSet's status counts it.
 	s.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", "scanInterval=2s")
 	rig.Eventually(t, "a new agent on each node", func() bool {
-		return !slices.ContainsFunc(s.Nodes, func(node string) bool { return !slices.Contains(s.Agent(t, node).Spec.Containers[0].Args, "--scan-interval=2s") })
+		return !slices.ContainsFunc(s.Nodes, func(node string) bool {
+			return !slices.Contains(s.Agent(t, node).Spec.Containers[0].Args, "--scan-interval=2s")
+		})
 	})
 	rig.Eventually(t, "the new agent's own stuck probe", func() bool { return metric("fusewatch_connections", "hung") == 1 })
 	process := s.Exec(t, s.Node, "pgrep -f '^/usr/local/bin/fusewatch run.*interval=2s'")

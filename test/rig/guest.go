@@ -20,9 +20,10 @@ const guestInit = `#!/bin/busybox sh
 export PATH=/bin TMPDIR=/tmp SANDBOX_SCRATCH=/tmp FUSEWATCH_CACHE=/tmp FUSEWATCH_BINARY=fusewatch
 mkdir -p /proc /sys /dev /tmp
 mount -t proc proc /proc; mount -t sysfs sysfs /sys; mount -t devtmpfs dev /dev; mount -t tmpfs tmpfs /tmp
-for module in %s; do [ ! -e /modules/$module.ko ] || insmod /modules/$module.ko; done
+# Kernels differ in which modules need which, so there are two rounds.
+for module in %s %[1]s; do insmod /modules/$module.ko 2>/dev/null; done
 ip link set lo up; ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0
-%s
+%[2]s
 echo "guest exit status $?"
 poweroff -f
 `

@@ -88,7 +88,7 @@ func (c *Checker) expectNoGrowth(before, after rig.Usage) {
 	c.count(func(n *Counts) {
 		n.Descriptors += max(0, after.Descriptors-before.Descriptors-4)
 		n.Threads += max(0, after.Threads-before.Threads-12)
-		n.MemoryKiB += max(0, after.AnonKiB-before.AnonKiB*3/2)
+		n.MemoryKiB += max(0, after.AnonKiB-before.AnonKiB*5/4-4<<10)
 	})
 }
 

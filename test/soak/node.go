@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"syscall"
 	"time"
@@ -27,7 +28,8 @@ type nodeRun struct {
 	*rig.Node
 	*Checker
 	Options
-	proxy *rig.Proxy
+	proxy    *rig.Proxy
+	reported sync.Map // the UIDs that have an Event about a death
 
 	// Each of these faults happens only one at a time.
 	agentMu, outageMu sync.Mutex
@@ -40,6 +42,11 @@ func OnNode(t rig.T, api *rig.API, opts Options) Counts {
 	node := rig.NewNode(t, api)
 	r := &nodeRun{Node: node, Options: opts, proxy: rig.StartProxy(t, api), bystanders: make(chan *rig.Daemon, 8)}
 	r.Checker = newChecker(t, rig.WatchPods(t, api, rig.In(node.Namespace, "pods?")), opts.Patience)
+	rig.Watch(t, api, rig.In(node.Namespace, "events?"), func(c rig.Change[corev1.Event]) {
+		if strings.Contains(c.Object.Message, "is dead") {
+			r.reported.Store(c.Object.InvolvedObject.UID, true)
+		}
+	})
 	r.StartPlugin(rig.Staged, "-stage")
 	for range cap(r.bystanders) {
 		r.bystanders <- r.Serve(r.Pod())
@@ -53,10 +60,11 @@ func OnNode(t rig.T, api *rig.API, opts Options) Counts {
 	random := rand.New(rand.NewPCG(opts.Seed, 0))
 	// A restart would hide a leak, so one agent sees the second half through.
 	r.inject(random, opts.Faults/2, 24, append(faults, fault{"agent kill", 2, r.killAgent})...)
+	r.inject(random, 1, 1, fault{"agent kill", 1, r.killAgent})
 	r.inject(random, 1, 1, fault{"overflow", 1, r.overflow})
-	r.inject(random, opts.Faults/4, 24, faults...)
+	r.inject(random, opts.Faults/6, 24, faults...)
 	before := r.atRest()
-	r.inject(random, opts.Faults-opts.Faults/2-opts.Faults/4-1, 24, faults...)
+	r.inject(random, opts.Faults-opts.Faults/2-opts.Faults/6-2, 24, faults...)
 	r.expectNoGrowth(before, r.atRest())
 	r.expectNoTaint(api, node.Name)
 	return r.verdict()
@@ -112,8 +120,8 @@ func (r *nodeRun) killSpared(random *rand.Rand) {
 	pause(random, 100*time.Millisecond)
 	daemon.Kill()
 	// Half of these unmount just as the agent probes, like a driver that ends its daemon first.
-	if random.IntN(2) == 0 {
-		pause(random, 300*time.Millisecond)
+	if random.IntN(2) == 0 && !r.wait(func() bool { _, told := r.reported.Load(pod.UID); return told }) {
+		r.count(func(n *Counts) { n.MissedDeaths++ })
 	}
 	r.end(pod, daemon.Path)
 }

@@ -31,7 +31,7 @@ var sabotages = []struct{ file, text, with string }{
 	{"hold/taint.go", "taints := slices.DeleteFunc(node.Spec.Taints, ours)", "taints := node.Spec.Taints"},
 	{"probe/probe.go", "above := filepath.Dir(m.Entry)", "above := filepath.Dir(m.Entry)\n_, _ = unix.Open(m.Path, unix.O_PATH|unix.O_CLOEXEC, 0)"},
 	{"detect/verdict.go", "// nap sleeps", "var leaked [][]byte\n\n// nap sleeps"},
-	{"detect/verdict.go", "c.ended, c.trigger, c.began, c.cause = true,", "go nap(time.Hour)\nleaked = append(leaked, slices.Repeat([]byte{1}, 16<<20))\nc.ended, c.trigger, c.began, c.cause = true,"},
+	{"detect/verdict.go", "c.ended, c.trigger, c.began, c.cause = true,", "go nap(time.Hour)\nleaked = append(leaked, slices.Repeat([]byte{1}, 1<<20))\nc.ended, c.trigger, c.began, c.cause = true,"},
 }
 
 func TestTheCheckerCatchesABrokenAgent(t *testing.T) {
@@ -53,7 +53,7 @@ func TestTheCheckerCatchesABrokenAgent(t *testing.T) {
 	rig.Write(t, dir+"/overlay.json", string(overlay))
 	rig.Run(t, "env", "CGO_ENABLED=0", "go", "build", "-race=false", "-overlay", dir+"/overlay.json", "-o", dir+"/broken", rig.Source("cmd/fusewatch"))
 
-	counts := OnNode(t, rig.StartAPIServer(t), Options{Seed: 1, Faults: 400, Binary: dir + "/broken", Trigger: "fanotify", Patience: 2 * time.Second})
+	counts := OnNode(t, rig.StartAPIServer(t), Options{Seed: 1, Faults: 500, Binary: dir + "/broken", Trigger: "fanotify", Patience: 2 * time.Second})
 	if min(counts.MissedDeaths, counts.WrongDeletions, counts.FailedUnmounts, counts.LeftoverTaints, counts.Descriptors, counts.Threads, counts.MemoryKiB) == 0 {
 		t.Errorf("the checker missed a sabotage: %+v", counts)
 	}

@@ -214,7 +214,7 @@ func (d *Detector) followFanotify(ctx context.Context, fanotify *trigger.Fanotif
 			d.lostEvents(1)
 		}
 		if event && d.Health().Live(fault.EBPF) {
-			sleep(ctx, 50*time.Millisecond) // let eBPF, which knows the cause, be first
+			sleep(ctx, 50*time.Millisecond) // stay out of its way
 		}
 		started := time.Now()
 		found := d.sweep(ctx, fault.Fanotify)

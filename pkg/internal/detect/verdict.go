@@ -11,6 +11,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
 )
 
 // conn is the detector's record of one connection. Detector.mu guards it.
@@ -47,18 +48,31 @@ type conn struct {
 func (d *Detector) sweep(ctx context.Context, by fault.Trigger) bool {
 	var ended []*conn
 	d.mu.Lock()
-	now := time.Now()
+	now, before := time.Now(), d.swept
 	for _, c := range d.conns {
 		if !c.ended && d.health.SelfTest == nil && c.handle.Ended() {
-			began := now
-			if by == fault.Scan && c.opened.Before(d.swept) {
-				began = d.swept
-			}
-			d.markEnded(c, by, began)
 			ended = append(ended, c)
 		}
 	}
 	d.swept = now
+	// Unless it was lost, eBPF's event is already in the ring, and it knows the cause.
+	awaited := func(c *conn) bool {
+		_, arrived := d.teardownOf(c)
+		return !c.ended && !arrived
+	}
+	for d.health.Live(fault.EBPF) && slices.ContainsFunc(ended, awaited) && time.Since(now) < 100*time.Millisecond {
+		d.mu.Unlock()
+		time.Sleep(time.Millisecond)
+		d.mu.Lock()
+	}
+	ended = slices.DeleteFunc(ended, func(c *conn) bool { return c.ended })
+	for _, c := range ended {
+		if by == fault.Scan && c.opened.Before(before) {
+			d.markEnded(c, by, before)
+		} else {
+			d.markEnded(c, by, now)
+		}
+	}
 	d.mu.Unlock()
 	for _, c := range ended {
 		d.confirm(ctx, c)
@@ -66,11 +80,16 @@ func (d *Detector) sweep(ctx context.Context, by fault.Trigger) bool {
 	return len(ended) > 0
 }
 
+// teardownOf allows for a connection that ended before a survey came across it. It needs d.mu.
+func (d *Detector) teardownOf(c *conn) (trigger.Teardown, bool) {
+	t, ok := d.teardowns[c.device]
+	return t, ok && t.Time.After(c.opened.Add(-2*time.Second))
+}
+
 // markEnded needs d.mu.
 func (d *Detector) markEnded(c *conn, by fault.Trigger, began time.Time) {
 	c.ended, c.trigger, c.began, c.cause = true, by, began, fault.Cause{Kind: fault.Unexplained}
-	// A connection can end before the survey has come across it.
-	if t, ok := d.teardowns[c.device]; ok && t.Time.After(c.opened.Add(-2*time.Second)) {
+	if t, ok := d.teardownOf(c); ok {
 		c.trigger, c.began, c.cause = fault.EBPF, t.Time, t.Cause
 	}
 	delete(d.teardowns, c.device)

@@ -95,7 +95,7 @@ func (w *world) place(template *simPod) {
 	p := &simPod{Pod: template.Pod, volumes: template.volumes, mounts: map[*simVolume]*fault.Connection{}}
 	p.Name = fmt.Sprint("pod-", w.serial)
 	p.UID, p.Key, p.ResourceVersion = p.Name, fault.PodUID(p.Name), "1"
-	p.Pending, p.Finished, p.Deadline, p.Arrived = true, false, time.Time{}, time.Now()
+	p.Pending, p.Finished, p.Deadline, p.Arrived = true, false, time.Time{}, time.Now().Add(1) // just after its cause
 	w.pods = append(w.pods, p)
 }
 

@@ -13,7 +13,7 @@ linters:
     depguard:
       rules:
         fault:
-          files: ["**/pkg/internal/fault/*.go"]
+          files: ["**/pkg/internal/{fault,wake}/*.go"]
           allow: [$gostd]
         kernel-wing:
           files:
@@ -29,6 +29,7 @@ linters:
             - github.com/fusewatch/fusewatch/pkg/internal/mounts
             - github.com/fusewatch/fusewatch/pkg/internal/probe
             - github.com/fusewatch/fusewatch/pkg/internal/trigger
+            - github.com/fusewatch/fusewatch/pkg/internal/wake
         cluster-wing:
           files:
             - "**/pkg/internal/{pods,policy,hold,heal,report,quobyte}/*.go"

@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -61,6 +62,9 @@ func (b *bed) killOne(others int, floor bool) time.Duration {
 	daemon := b.Serve(pod)
 	b.agent.AwaitConnections(others+1, "healthy")
 	rig.Rest()
+	if others > 0 {
+		time.Sleep(rand.N(time.Second)) // so that kills fall at every point of the agent's cycle of surveys
+	}
 	var killed time.Time
 	kill := func() { killed = time.Now(); daemon.Signal(syscall.SIGKILL) }
 	if floor {
@@ -136,19 +140,20 @@ func load(t rig.T, b *bed) (healthy int) {
 	const connections, hung, bindsEach = 1000, 50, 9
 	// With the agent stopped, it does not read a growing table thousands of times.
 	b.agent.Pause()
+	pod := func(i int) types.UID { return types.UID(fmt.Sprint("pod-", i%connections)) }
 	var paths []string
 	for i := range connections {
-		paths = append(paths, rig.VolumePath(t, b.Dir, "load", rig.Direct, fmt.Sprint("volume-", i)))
+		paths = append(paths, rig.VolumePath(t, b.Dir, pod(i), rig.Direct, fmt.Sprint("volume-", i)))
 	}
 	rig.Serve(t, []string{"-late-init"}, paths[:hung]...)
 	rig.Serve(t, nil, paths[hung:]...)
 	for i := range connections * bindsEach {
-		rig.Bind(t, paths[i%connections], rig.VolumePath(t, b.Dir, "load", rig.Direct, fmt.Sprint("bind-", i)))
+		rig.Bind(t, paths[i%connections], rig.VolumePath(t, b.Dir, pod(i), rig.Direct, fmt.Sprint("bind-", i)))
 	}
 	b.agent.Signal(syscall.SIGCONT)
 	b.agent.AwaitConnections(hung, "hung")
 	b.agent.AwaitConnections(connections-hung, "healthy")
-	changing := b.Dir + "/pods/load/changing"
+	changing := b.Dir + "/pods/changing"
 	rig.Mountpoint(t, changing)
 	rig.Flood(t, func() {
 		if unix.Unmount(changing, 0) != nil {

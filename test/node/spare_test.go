@@ -161,6 +161,18 @@ func TestSeeingAMountThroughAHostPathHarmsNoPod(t *testing.T) {
 	s.ignored(plugin, exporter)
 }
 
+func TestAPodsOwnFUSEMountInsideAVolumeIsNotKubelets(t *testing.T) {
+	s := newScene(t)
+	pod := s.Pod(rig.With(rig.Claim(s.NewVolume(t, s.Namespace, "disk.example", nil)), rig.At("/home")))
+	home := rig.TempDir(t)
+	daemon := rig.Serve(t, nil, home+"/remote")
+	rig.StartContainer(t, pod, home, "/home")
+	daemon.Kill()
+	s.start(neverScan)
+	s.settle()
+	s.ignored(pod)
+}
+
 func TestAVolumeThatBecameAPlainDirectoryIsReported(t *testing.T) {
 	s := newScene(t)
 	agent := s.start(quickly...)

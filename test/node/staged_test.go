@@ -202,6 +202,31 @@ func TestTheDriverIsAskedWhetherItStages(t *testing.T) {
 	})
 }
 
+func TestADeadStagingMountAloneCostsNoWorkingPod(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(0)
+	working := s.Pod(v.claim())
+	rig.Serve(t, nil, s.VolumePath(working, rig.Staged, v.name))
+	s.start(neverScan)
+	v.daemon.Kill()
+	rig.Eventually(t, "the look-up of its users", func() bool { return s.proxy.Count(http.MethodGet, "/persistentvolumes/"+v.name) > 0 })
+	s.settle()
+	s.ignored(working)
+
+	s.AwaitDeleted(s.PendingPod(v.claim()), working)
+}
+
+func TestAPodThatWentForOneVolumeGetsAHoldForItsOther(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	s.start(neverScan)
+	s.Serve(v.pods[0]).Kill()
+	s.AwaitDeleted(v.pods...)
+	rig.Check(t, unix.Unmount(v.daemon.Path, 0))
+	v.daemon.Kill()
+	rig.Eventually(t, "the hold", s.held)
+}
+
 func TestAnOrdinaryUnstageNeedsNoHold(t *testing.T) {
 	s := newScene(t)
 	v, holds := s.stage(0), rig.WatchHolds(t, api, s.Name)

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
@@ -141,24 +142,38 @@ type Change[V any] struct {
 func Watch[V any](t T, a *API, path string, handle func(Change[V])) {
 	t.Helper()
 	ctx, cancel := context.WithCancel(context.Background())
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, a.Host+path+"&watch=true&timeoutSeconds=86400", nil)
-	Check(t, err)
-	response, err := a.HTTP.Do(request) //nolint:bodyclose // the goroutine does
+	open := func(version string) (io.ReadCloser, error) {
+		request, err := http.NewRequestWithContext(ctx, http.MethodGet, a.Host+path+"&watch=true&resourceVersion="+version, nil)
+		if err != nil {
+			return nil, err
+		}
+		response, err := a.HTTP.Do(request) //nolint:bodyclose // the caller does
+		if err != nil {
+			return nil, err
+		}
+		return response.Body, nil
+	}
+	stream, err := open("")
 	Check(t, err)
 	var reading sync.WaitGroup
 	t.Cleanup(func() { cancel(); reading.Wait() })
 	reading.Go(func() {
-		defer response.Body.Close()
-		for events := json.NewDecoder(response.Body); ; {
+		// The API server ends a watch that falls behind.
+		for version := ""; err == nil; stream, err = open(version) {
 			var change Change[V]
-			if err := events.Decode(&change); err != nil {
-				if ctx.Err() == nil {
-					t.Errorf("the watch on %s ended: %v", path, err)
+			for events := json.NewDecoder(stream); events.Decode(&change) == nil; change = (Change[V]{}) {
+				if change.Time = time.Now(); change.Type == "ERROR" {
+					t.Errorf("the watch on %s has lost its place", path)
+					cancel()
+					break
 				}
-				return
+				version = any(change.Object).(metav1.Object).GetResourceVersion()
+				handle(change)
 			}
-			change.Time = time.Now()
-			handle(change)
+			_ = stream.Close()
+		}
+		if ctx.Err() == nil {
+			t.Errorf("the watch on %s ended: %v", path, err)
 		}
 	})
 }

@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 const maxSize = 1 << 20
@@ -22,7 +24,7 @@ type Source struct {
 	text    []byte
 	current atomic.Pointer[Config]
 	invalid atomic.Bool
-	changed chan struct{}
+	changed wake.Signal
 }
 
 // Fixed returns a source that never changes.
@@ -34,7 +36,7 @@ func Fixed(c *Config) *Source {
 
 // Load reads the file at path, if that is not empty. With dryRun, no file can switch dry run off.
 func Load(path string, dryRun bool) (*Source, error) {
-	s := &Source{path: path, dryRun: dryRun, changed: make(chan struct{}, 1)}
+	s := &Source{path: path, dryRun: dryRun, changed: wake.New()}
 	text, err := s.read()
 	if err == nil {
 		err = s.apply(text)
@@ -110,10 +112,7 @@ func (s *Source) Follow(ctx context.Context, log *slog.Logger) {
 		default:
 			if err = s.apply(text); err == nil {
 				log.Info("configuration reloaded", "dryRun", s.Current().DryRun)
-				select {
-				case s.changed <- struct{}{}:
-				default:
-				}
+				s.changed.Raise()
 			}
 		}
 		previous = text

@@ -15,6 +15,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // Options says what to watch, and how.
@@ -37,7 +38,7 @@ type Detector struct {
 	seesContainers bool
 	tasks          sync.WaitGroup
 
-	changed, resurvey, recheck, newConnection signal
+	changed, resurvey, recheck, newConnection wake.Signal
 	surveySoon                                *time.Timer
 	snapshot                                  atomic.Pointer[fault.Snapshot]
 
@@ -60,16 +61,6 @@ type Detector struct {
 	health    fault.Health
 }
 
-// signal wakes one goroutine. Raising it twice is the same as once.
-type signal chan struct{}
-
-func (s signal) raise() {
-	select {
-	case s <- struct{}{}:
-	default:
-	}
-}
-
 // New prepares a detector, which Run must then be called on.
 func New(opts Options) (*Detector, error) {
 	watch, err := mounts.NewWatch()
@@ -81,10 +72,10 @@ func New(opts Options) (*Detector, error) {
 		watch:          watch,
 		helper:         &probe.Helper{Timeout: opts.ProbeTimeout},
 		seesContainers: kubelet.SeesHostProcesses(),
-		changed:        make(signal, 1),
-		resurvey:       make(signal, 1),
-		recheck:        make(signal, 1),
-		newConnection:  make(signal, 1),
+		changed:        wake.New(),
+		resurvey:       wake.New(),
+		recheck:        wake.New(),
+		newConnection:  wake.New(),
 		surveySoon:     time.NewTimer(0),
 		vacated:        map[string]fault.Use{},
 		asked:          map[string]time.Time{},
@@ -112,11 +103,11 @@ func (d *Detector) Snapshot() *fault.Snapshot { return d.snapshot.Load() }
 func (d *Detector) Changed() <-chan struct{} { return d.changed }
 
 // Resurvey asks for a second look at every mount table. It does not wait.
-func (d *Detector) Resurvey() { d.resurvey.raise() }
+func (d *Detector) Resurvey() { d.resurvey.Raise() }
 
 // RecheckStagings asks for a cheap look at the broken stagings and their drivers,
 // whose changes the kernel does not announce. It does not wait.
-func (d *Detector) RecheckStagings() { d.recheck.raise() }
+func (d *Detector) RecheckStagings() { d.recheck.Raise() }
 
 // Run detects until ctx ends. It fails if it cannot look at all.
 func (d *Detector) Run(ctx context.Context) error {
@@ -205,7 +196,7 @@ func (d *Detector) updateHealth(change func(*fault.Health)) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	change(&d.health)
-	d.changed.raise()
+	d.changed.Raise()
 }
 
 // publish needs d.mu.
@@ -225,7 +216,7 @@ func (d *Detector) publish() {
 		s.Stagings = append(s.Stagings, staging)
 	}
 	d.snapshot.Store(s)
-	d.changed.raise()
+	d.changed.Raise()
 }
 
 // budget holds recurring work to one part in share of the time.

@@ -2,6 +2,7 @@ package detect
 
 import (
 	"context"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -33,28 +34,32 @@ func (dr driver) stages() bool {
 	}
 }
 
+// learnDrivers reads what only the survey writes, so it needs the lock only to write.
 func (d *Detector) learnDrivers(l *layout) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	drivers := maps.Clone(d.drivers)
 	for device, site := range l.sites {
+		c := d.conns[device]
 		for _, volume := range site.staged {
-			d.drivers[volume.Driver] = driver{servesFUSE: true, mountedStaging: true, said: d.drivers[volume.Driver].said}
+			drivers[volume.Driver] = driver{servesFUSE: true, mountedStaging: true, said: drivers[volume.Driver].said}
 		}
 		for _, use := range site.uses {
-			dr := d.drivers[use.Volume.Driver]
-			if use.Volume.Handle == "" || dr.mountedStaging || dr.servedUnstaged {
+			dr := drivers[use.Volume.Driver]
+			if use.Volume.Handle == "" || dr.mountedStaging || d.layout.uses[use.Path] == use && c != nil && c.site != nil {
 				continue
 			}
 			dr.servesFUSE = true
 			if _, staged := l.stagings[d.opts.KubeletDir.StagingRecord(use.Volume)]; staged {
 				dr.mountedStaging = true
-			} else if c := d.conns[device]; c != nil && c.handle.Status() == probe.Up {
+			} else if !dr.servedUnstaged && c != nil && c.handle.Status() == probe.Up {
 				// An inline volume is never staged, so it tells nothing of its driver.
 				_, dr.servedUnstaged = d.opts.KubeletDir.StagedAt(use.Volume)
 			}
-			d.drivers[use.Volume.Driver] = dr
+			drivers[use.Volume.Driver] = dr
 		}
 	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.drivers = drivers
 }
 
 // askDrivers asks the node's plugins about themselves, while a FUSE driver has not answered or seems down.
@@ -115,7 +120,10 @@ func (d *Detector) suspectStagings(c *conn) {
 	}
 	volumes := slices.Clone(c.published.Staged)
 	for _, use := range c.published.Uses {
-		volumes = append(volumes, use.Volume)
+		// A mount nested in a volume, as under autofs, does not come from the staging mount.
+		if d.layout.occupied[use.Path] {
+			volumes = append(volumes, use.Volume)
+		}
 	}
 	for _, sighting := range c.sightings {
 		for _, use := range d.opts.KubeletDir.CSIUses(sighting.Pod) {

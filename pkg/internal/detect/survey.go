@@ -78,6 +78,12 @@ func (d *Detector) readTables(ctx context.Context) error {
 			d.vacated[path] = use
 		}
 	}
+	orphans := map[fault.Device]bool{}
+	for device := range next.sites {
+		if c := d.conns[device]; c == nil || c.handle.Status() == probe.Gone {
+			orphans[device] = true
+		}
+	}
 	d.learnDrivers(next)
 	d.askDrivers(ctx)
 
@@ -86,30 +92,31 @@ func (d *Detector) readTables(ctx context.Context) error {
 	d.layout = next
 	for device, c := range d.conns {
 		site := next.sites[device]
-		if site != nil && c.handle.Status() == probe.Gone {
+		if orphans[device] {
 			site = nil
 		}
 		if site != nil && c.site == nil {
-			d.newConnection.raise()
+			d.newConnection.Raise()
 		}
-		c.site = site
+		c.site, c.everUsed = site, c.everUsed || site != nil && len(site.uses) > 0
 		d.describe(c)
 		d.suspectStagings(c)
 	}
 	return nil
 }
 
+// trackConnections is the only writer of d.conns, so it reads that without the lock that the fast path needs.
 func (d *Detector) trackConnections(version uint64) (added bool, err error) {
 	devices, err := d.control.List()
 	if err != nil {
 		return false, err
 	}
-	d.mu.Lock()
-	defer d.mu.Unlock()
 	for device, c := range d.conns {
 		if (c.site == nil || version != d.layout.version) && c.handle.Status() == probe.Gone {
 			c.handle.Close()
+			d.mu.Lock()
 			delete(d.conns, device)
+			d.mu.Unlock()
 		}
 	}
 	for _, device := range devices {
@@ -120,8 +127,10 @@ func (d *Detector) trackConnections(version uint64) (added bool, err error) {
 		if err != nil {
 			continue // it has gone since the listing
 		}
+		d.mu.Lock()
 		d.lastID++
 		d.conns[device] = &conn{id: d.lastID, device: device, handle: handle, opened: time.Now()}
+		d.mu.Unlock()
 		added = true
 	}
 	return added, nil
@@ -160,7 +169,7 @@ func (d *Detector) viewContainers(scan bool) (sightings map[*conn][]fault.Sighti
 		for m := range view.Table.Visible(func(fuse bool, _ string) bool { return fuse || len(d.vacated) > 0 }) {
 			// A pod that mounts kubelet's directory sees every volume; none of them is its own.
 			if c := ended[m.Device]; c != nil && !d.opts.KubeletDir.Contains(m.Path) {
-				sightings[c] = append(sightings[c], fault.Sighting{Pod: view.Pod, Path: m.Path})
+				sightings[c] = append(sightings[c], fault.Sighting{Pod: view.Pod, Path: m.Path, Covers: m.Covers})
 			}
 			if _, below, ok := strings.Cut(m.Root, "/"+string(view.Pod)+"/volumes/"); ok && !m.IsFUSE() {
 				use, ok := d.vacated[string(d.opts.KubeletDir)+"/pods/"+string(view.Pod)+"/volumes/"+below]

@@ -78,7 +78,7 @@ func (d *Detector) setTrigger(i int, status fault.TriggerStatus, err error) {
 
 func (d *Detector) lostEvents(n uint64) {
 	d.updateHealth(func(h *fault.Health) { h.LostEvents += n })
-	d.resurvey.raise()
+	d.resurvey.Raise()
 }
 
 func (d *Detector) startEBPF(ctx context.Context) (hook string, err error) {
@@ -133,8 +133,9 @@ func (d *Detector) followEBPF(ctx context.Context, ebpf *trigger.EBPF) {
 		d.mu.Lock()
 		d.teardowns[teardown.Device] = teardown
 		c := d.conns[teardown.Device]
-		// The event is this connection's only if that had the number both before and after it.
-		ours := c != nil && !c.ended && c.opened.Before(teardown.Time) && c.handle.Status() != probe.Gone
+		// The event is this connection's only if that had the number both before
+		// and after it. If it has gone since, no probe's result is recorded for it.
+		ours := c != nil && !c.ended && c.opened.Before(teardown.Time)
 		if ours {
 			d.markEnded(c, fault.EBPF, teardown.Time)
 		} else {

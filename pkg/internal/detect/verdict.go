@@ -24,6 +24,7 @@ type conn struct {
 	site      *site // nil if it has no mount of interest here
 	sightings []fault.Sighting
 	viewed    bool
+	everUsed  bool
 
 	state   fault.State
 	detail  string
@@ -92,7 +93,6 @@ func (d *Detector) markEnded(c *conn, by fault.Trigger, began time.Time) {
 	if t, ok := d.teardownOf(c); ok {
 		c.trigger, c.began, c.cause = fault.EBPF, t.Time, t.Cause
 	}
-	delete(d.teardowns, c.device)
 	// Containers' tables are read once the deletions have had the processor.
 	d.surveySoon.Reset(50 * time.Millisecond)
 }
@@ -158,29 +158,30 @@ func (d *Detector) probeInHelper(ctx context.Context, c *conn) {
 			}
 		}
 		moved := result.Outcome == probe.Unreachable && d.watch.Version() != version
-		if ctx.Err() == nil && !moved {
+		if ctx.Err() == nil && !moved && c.handle.Status() != probe.Gone {
 			d.record(c, m, result)
 		}
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		c.probing = false
 		if moved {
-			d.resurvey.raise()
+			d.resurvey.Raise()
 		}
 	})
 }
 
-// record turns a probe's result into the connection's state.
+// record turns a probe's result into the connection's state. The handle must have been valid after the probe began.
 func (d *Detector) record(c *conn, m mounts.Mount, result probe.Result) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if c.state == fault.Dead || c.handle.Status() == probe.Gone {
+	if c.state == fault.Dead {
 		return
 	}
 	state := fault.Unknown
 	switch {
 	case result.Outcome == probe.Failed && c.ended:
 		state, c.tableVersion, c.probedPath = fault.Dead, d.watch.Version(), m.Path
+		delete(d.teardowns, c.device)
 	case result.Outcome == probe.Failed:
 		state = fault.Failing
 	case result.Outcome == probe.Answered:
@@ -211,7 +212,7 @@ func (d *Detector) outdated(c *conn) bool { return d.layout.version < c.tableVer
 func (d *Detector) describe(c *conn) {
 	p := &fault.Connection{
 		ID: c.id, Device: c.device, Type: "fuse", State: c.state, Detail: c.detail,
-		Trigger: fault.Scan, Began: c.noticed, Noticed: c.noticed,
+		Trigger: fault.Scan, Began: c.noticed, Noticed: c.noticed, EverUsed: c.everUsed,
 	}
 	c.published = p
 	if c.state == fault.Dead {

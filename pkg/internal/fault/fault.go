@@ -74,8 +74,9 @@ type Use struct {
 // Sighting is a mount of a dead connection in a container's own mount table.
 // Only the pod's spec can tell whether it is one of the pod's volumes.
 type Sighting struct {
-	Pod  PodUID
-	Path string // inside the container
+	Pod    PodUID
+	Path   string // inside the container
+	Covers bool   // it is on top of another mount at that path
 }
 
 // Connection is one FUSE connection and all that hangs on it.
@@ -95,6 +96,8 @@ type Connection struct {
 	Uses      []Use
 	Staged    []Volume // volumes whose staging mount is on this connection
 	Sightings []Sighting
+	// EverUsed is set if kubelet has had it mounted for a pod, now or earlier.
+	EverUsed bool
 }
 
 // Serving reports whether kubelet has mounted the connection for anything.

@@ -24,19 +24,20 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // simAgent is one run of the real healer, holder and reporter in a world.
 type simAgent struct {
 	*world
-	changed chan struct{}
+	changed wake.Signal
 	routes  *http.ServeMux
 	crashed bool
 	stop    func()
 }
 
 func (w *world) start() {
-	a := &simAgent{world: w, changed: make(chan struct{}, 1), routes: http.NewServeMux()}
+	a := &simAgent{world: w, changed: wake.New(), routes: http.NewServeMux()}
 	a.route()
 	client, err := pods.NewClient(&rest.Config{Host: "http://simulated", ContentConfig: rest.ContentConfig{ContentType: "application/json"}}, &http.Client{Transport: a})
 	if err != nil {
@@ -151,6 +152,8 @@ func (a *simAgent) remove(name string, options metav1.DeleteOptions) (int, strin
 	}
 	p, version := a.pods[i], options.Preconditions.ResourceVersion
 	switch {
+	case a.deletesFail:
+		return http.StatusInternalServerError, ""
 	case string(*options.Preconditions.UID) != p.UID || version != nil && *version != p.ResourceVersion:
 		return http.StatusConflict, ""
 	case len(options.DryRun) > 0:

@@ -12,7 +12,7 @@ const (
 	promptRounds = 3
 	firstBackoff = 10 * time.Second
 	maxBackoff   = 5 * time.Minute
-	// A mount that lives this long after a round shows that the round helped.
+	// A mount that lives this long after a round, and after its own start, shows that the round helped.
 	stableTime = time.Minute
 )
 
@@ -24,35 +24,42 @@ type rounds struct {
 	last  time.Time
 }
 
-// next returns the round that deleting a pod would belong to. Pods that were
-// there when a round began are part of it, however many they are.
-func (b breaker) next(key string, died, arrived time.Time) (round int, isNew bool) {
-	r := b[key]
+// attempt is a deletion or a hold that the breaker is asked about.
+type attempt struct {
+	key        string
+	born, died time.Time
+	ownRound   bool
+}
+
+// next returns the round that an attempt would belong to. Pods that were there
+// when a round began are part of it, however many they are.
+func (b breaker) next(a attempt) (round int, isNew bool) {
+	r := b[a.key]
 	switch {
-	case died.Sub(r.last) > stableTime:
+	case a.died.Sub(r.last) > stableTime && a.died.Sub(a.born) > stableTime:
 		return 1, true
-	case arrived.Before(r.last):
+	case a.born.Before(r.last) && !a.ownRound:
 		return r.count, false
 	default:
 		return r.count + 1, true
 	}
 }
 
-// open reports whether a deletion must wait.
-func (b breaker) open(key string, died, arrived, now time.Time) (policy.Verdict, bool) {
-	round, isNew := b.next(key, died, arrived)
+// open reports whether an attempt must wait.
+func (b breaker) open(a attempt, now time.Time) (policy.Verdict, bool) {
+	round, isNew := b.next(a)
 	if !isNew || round <= promptRounds {
 		return policy.Verdict{}, false
 	}
 	pause := min(firstBackoff<<min(round-promptRounds-1, 8), maxBackoff)
-	until := b[key].last.Add(pause)
+	until := b[a.key].last.Add(pause)
 	detail := fmt.Sprintf("%d rounds so far; the next comes %v after the last", round-1, pause)
 	return policy.Verdict{Action: policy.Spare, Reason: policy.BackingOff, Detail: detail, Until: until}, now.Before(until)
 }
 
-func (b breaker) count(key string, died, arrived, now time.Time) {
-	if round, isNew := b.next(key, died, arrived); isNew {
-		b[key] = rounds{round, now}
+func (b breaker) count(a attempt, now time.Time) {
+	if round, isNew := b.next(a); isNew {
+		b[a.key] = rounds{round, now}
 	}
 }
 

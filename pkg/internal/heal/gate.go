@@ -43,8 +43,8 @@ func (h *Healer) gate(p *patient, in *incident) policy.Verdict {
 		return verdict
 	}
 	// Holds count their own rounds.
-	workload, died, direct := p.Pod.Workload(), p.Ailments[0].Connection.Noticed, len(p.restagings) == 0
-	if verdict, open := h.breaker.open(workload, died, p.Pod.Arrived, h.now); open && direct {
+	this, direct := attempt{key: p.Pod.Workload(), born: p.Pod.Arrived, died: p.Ailments[0].Connection.Noticed}, len(p.restagings) == 0
+	if verdict, open := h.breaker.open(this, h.now); open && direct {
 		h.wakeAt(verdict.Until)
 		return verdict
 	}
@@ -52,7 +52,7 @@ func (h *Healer) gate(p *patient, in *incident) policy.Verdict {
 	due := !h.now.Before(in.retryAt) || in.outdated != "" && in.outdated != p.Pod.ResourceVersion
 	if due && h.removing < h.Parallel {
 		if direct {
-			h.breaker.count(workload, died, p.Pod.Arrived, h.now)
+			h.breaker.count(this, h.now)
 		}
 		h.remove(p, in)
 	}

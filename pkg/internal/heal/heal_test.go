@@ -233,6 +233,21 @@ func TestANodeIsHeldAtMostFiveMinutesInThirty(t *testing.T) {
 	})
 }
 
+func TestAHoldThatAchievedNothingIsFollowedByAnother(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.workload(1, time.Second, w.volume(true))
+		w.start()
+		w.run(time.Minute, tick, w.settled)
+		w.change(func() { w.deletesFail = true })
+		w.killAll()
+		w.run(40*time.Second, tick, nil)
+		w.change(func() { w.deletesFail = false })
+		if w.run(time.Minute, tick, w.settled); !w.settled() {
+			w.t.Error("the volume was not healed")
+		}
+	})
+}
+
 func TestEveryIncidentEnds(t *testing.T) {
 	for want, after := range map[string]func(*world){
 		"on another node":         func(w *world) { w.unplaced = nil },

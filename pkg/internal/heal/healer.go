@@ -3,7 +3,6 @@ package heal
 
 import (
 	"context"
-	"sync"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -52,7 +51,6 @@ type Healer struct {
 	Options
 
 	ctx      context.Context // of the requests
-	requests sync.WaitGroup
 	results  chan func()
 	inFlight int // requests of any kind
 	removing int
@@ -154,12 +152,12 @@ func (h *Healer) Explain(ctx context.Context) []Explanation {
 // request runs do beside the healer's goroutine, and then done on it.
 func (h *Healer) request(do func(context.Context) error, done func(error)) {
 	h.inFlight++
-	h.requests.Go(func() {
+	go func() {
 		ctx, cancel := context.WithTimeout(h.ctx, 10*time.Second)
 		defer cancel()
 		err := do(ctx)
 		h.results <- func() { done(err) }
-	})
+	}()
 }
 
 func (h *Healer) take(result func()) {
@@ -171,7 +169,6 @@ func (h *Healer) finishRequests() {
 	for h.inFlight > 0 {
 		h.take(<-h.results)
 	}
-	h.requests.Wait()
 }
 
 // wakeAt asks for another pass, if t is yet to come.

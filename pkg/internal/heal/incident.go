@@ -205,13 +205,16 @@ func (h *Healer) verify(in *incident, pod *policy.Pod, all patients, live map[fa
 	} else if in.goneAt.IsZero() {
 		in.goneAt, in.stuck = h.now, false
 	}
-	next := h.incidents[in.replacement]
+	replacement, next := h.Pods.Get(in.replacement), h.incidents[in.replacement]
 	switch {
 	case !h.Verify || in.outcome == report.Healed || in.handedOn:
 		return pod == nil
 	case next != nil && !next.began.IsZero():
 		// The replacement is broken too: its incident carries this one on.
 		next.began, in.handedOn = in.began, true
+		return pod == nil
+	case replacement != nil && replacement.Finished:
+		h.end(in, report.Healed, h.now, "its replacement has run to its end")
 		return pod == nil
 	case all[in.replacement] == nil && slices.Contains(live[in.replacement], in.Ailments[0].Volume.Driver):
 		if in.liveSince.IsZero() {
@@ -226,7 +229,7 @@ func (h *Healer) verify(in *incident, pod *policy.Pod, all patients, live map[fa
 	in.liveSince = time.Time{}
 	switch {
 	case pod != nil:
-	case in.replacement != "":
+	case replacement != nil || in.Pod.Owner.Kind == "DaemonSet" && in.outcome != report.NeedsPerson:
 		if h.passed(in.goneAt.Add(startTime)) {
 			h.end(in, report.NeedsPerson, h.now, "its replacement still has no live mount; check the driver")
 		}

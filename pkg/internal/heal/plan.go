@@ -30,8 +30,8 @@ type index struct {
 }
 
 type sighting struct {
+	fault.Sighting
 	connection *fault.Connection
-	path       string
 }
 
 func newIndex(s *fault.Snapshot) index {
@@ -52,7 +52,7 @@ func newIndex(s *fault.Snapshot) index {
 			add(use, c)
 		}
 		for _, seen := range c.Sightings {
-			x.sightings[seen.Pod] = append(x.sightings[seen.Pod], sighting{c, seen.Path})
+			x.sightings[seen.Pod] = append(x.sightings[seen.Pod], sighting{seen, c})
 		}
 	}
 	return x
@@ -126,8 +126,9 @@ func (h *Healer) addSightings(all patients, pod *policy.Pod, sightings []sightin
 		if slices.ContainsFunc(h.index.ailments[pod.Key], onHost) {
 			continue
 		}
-		volume, exact, ok := declaredAt(pod, seen.path)
-		if !ok {
+		volume, exact, ok := declaredAt(pod, seen.Path)
+		// A FUSE mount that the pod has made by itself, in or on one of its volumes, is not kubelet's.
+		if !ok || !seen.connection.EverUsed && (!exact || seen.Covers) {
 			continue
 		}
 		// What lies below a hostPath is the host's business, not a volume of the pod's.

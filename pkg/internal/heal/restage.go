@@ -16,16 +16,15 @@ import (
 const (
 	// An ordinary unstage may end the daemon before it unmounts, with the next pod already waiting.
 	unstageTime = 5 * time.Second
-	// The kernel announces neither an unstage nor a driver's return.
-	unstagePoll = 25 * time.Millisecond
-	driverPoll  = 200 * time.Millisecond
 )
 
 // restaging is the work on one staged volume. It lasts until the volume is unstaged or repaired.
 type restaging struct {
 	staging fault.Staging
 	// harmed is set once the fault is known to be more than a volume's ordinary end.
-	harmed   bool
+	harmed bool
+	// begun is set if a user has gone before the volume had a hold.
+	begun    bool
 	held     bool      // it has had a hold
 	deadline time.Time // of the hold, once the taint is on
 
@@ -84,8 +83,9 @@ func (h *Healer) noteHarm(all patients) {
 				continue
 			}
 			if p.Pod.Terminating() {
-				// It went in a hold for another of its volumes, or in an earlier agent's hold.
-				r.harmed = r.harmed || taint.Held && h.removed(p.Pod) || taint.Inherited && r.staging.Bare
+				// It went for another of its volumes, or in an earlier agent's hold.
+				r.begun = r.begun || !r.held && (h.removed(p.Pod) || taint.Inherited && r.staging.Bare)
+				r.harmed = r.harmed || r.begun
 			} else {
 				r.harmed = r.harmed || p.verdict.Reason != policy.MayFinish
 			}
@@ -105,30 +105,34 @@ func (h *Healer) findUsers(all patients) (incomplete *policy.Verdict) {
 	for _, r := range h.restagings {
 		wanted = wanted || r.harmed && h.cfg.Restage && h.cfg.Drivers.Passes(r.staging.Volume.Driver)
 	}
-	everyone := h.Pods.All()
+	everyone := slices.DeleteFunc(h.Pods.All(), func(pod *policy.Pod) bool { return pod.Finished })
 	slices.SortFunc(everyone, func(a, b *policy.Pod) int { return strings.Compare(a.UID, b.UID) })
 	for _, pod := range everyone {
-		if pod.Finished {
-			continue
-		}
 		if p := all[pod.Key]; p != nil {
 			for _, a := range p.Ailments {
 				h.restagings[a.Volume].enlist(p)
 			}
 		}
-		for _, volume := range pod.Volumes {
-			if volume.Claim == "" || !wanted {
-				continue
-			}
-			l := h.source(pod, volume)
-			if !l.known {
-				verdict := unanswered(l.err)
-				incomplete = &verdict
-			}
-			if r := h.restagings[l.value.Volume]; r != nil && r.harmed && !slices.Contains(r.users, all[pod.Key]) {
-				p := all.add(pod, policy.Ailment{Source: l.value, Connection: r.staging.Connection, Staged: true})
-				h.decide(p)
-				r.enlist(p)
+	}
+	if !wanted {
+		return nil
+	}
+	// Pending pods come first. A running pod whose own mount works has to go only for the sake of another.
+	for _, pending := range []bool{true, false} {
+		for _, pod := range everyone {
+			for _, volume := range pod.Volumes {
+				if volume.Claim == "" || pod.Pending != pending {
+					continue
+				}
+				l := h.source(pod, volume)
+				if !l.known {
+					incomplete = new(unanswered(l.err))
+				}
+				if r := h.restagings[l.value.Volume]; r != nil && r.harmed && (pending || len(r.users) > 0) && !slices.Contains(r.users, all[pod.Key]) {
+					p := all.add(pod, policy.Ailment{Source: l.value, Connection: r.staging.Connection, Staged: true})
+					h.decide(p)
+					r.enlist(p)
+				}
 			}
 		}
 	}
@@ -143,7 +147,7 @@ func (r *restaging) enlist(p *patient) {
 }
 
 func (h *Healer) judge(r *restaging, incomplete *policy.Verdict) {
-	volume := policy.Volume{Staging: r.staging, Holding: r.holding(), Budget: h.Holder.Budget()}
+	volume := policy.Volume{Staging: r.staging, Holding: r.holding(), Begun: r.begun, Budget: h.Holder.Budget()}
 	toDelete := false
 	for _, p := range r.users {
 		if r.holding() {
@@ -153,9 +157,7 @@ func (h *Healer) judge(r *restaging, incomplete *policy.Verdict) {
 		volume.Users = append(volume.Users, policy.User{Pod: p.Pod, Verdict: p.verdict, Mounted: mounted})
 		toDelete = toDelete || !p.Pod.Terminating()
 	}
-	taint := h.Holder.Status()
-	joins := (taint.Held || taint.Inherited) && len(r.users) > 0 && !r.held
-	if !r.harmed || !toDelete && !r.holding() && !joins {
+	if !r.harmed || !toDelete && !r.holding() && (!r.begun || len(r.users) == 0) {
 		r.verdict = policy.Verdict{Action: policy.Wait, Reason: policy.Restaging}
 		return
 	}
@@ -183,7 +185,7 @@ func (h *Healer) mayHold(r *restaging, incomplete *policy.Verdict) policy.Verdic
 	if incomplete != nil {
 		return *incomplete
 	}
-	if verdict, open := h.breaker.open(r.key(), r.staging.Connection.Noticed, h.now, h.now); open {
+	if verdict, open := h.breaker.open(r.attempt(), h.now); open {
 		return verdict
 	}
 	if h.cfg.Method != config.Evict || h.cfg.DryRun {
@@ -208,8 +210,9 @@ func (h *Healer) mayHold(r *restaging, incomplete *policy.Verdict) policy.Verdic
 	return r.verdict
 }
 
-func (r *restaging) key() string {
-	return "volume " + r.staging.Volume.Driver + " " + r.staging.Volume.Handle
+func (r *restaging) attempt() attempt {
+	s := r.staging
+	return attempt{key: "volume " + s.Volume.Driver + " " + s.Volume.Handle, born: s.StagedAt, died: s.Connection.Noticed, ownRound: true}
 }
 
 // spreadObstacles stops a hold from beginning if a user also has another volume that cannot be restaged yet.
@@ -226,60 +229,4 @@ func spreadObstacles(all map[fault.Volume]*restaging) {
 			}
 		}
 	}
-}
-
-// steerHold keeps the node tainted for as long as any volume needs it.
-func (h *Healer) steerHold() {
-	taint := h.Holder.Status()
-	var until time.Time
-	var poll time.Duration
-	for _, r := range h.restagings {
-		if r.verdict.Reason == policy.DriverDown && poll == 0 {
-			poll = driverPoll
-		}
-		if r.verdict.Action != policy.Delete || h.cfg.DryRun {
-			continue
-		}
-		deadline := r.deadline
-		if !r.holding() {
-			deadline = r.verdict.Until
-			if taint.Held && deadline.After(h.now) {
-				r.deadline, r.held = deadline, true
-				h.breaker.count(r.key(), r.staging.Connection.Noticed, h.now, h.now)
-				h.Reporter.Held()
-			}
-		}
-		if deadline.After(until) && deadline.After(h.now) {
-			until = deadline
-		}
-		if poll != unstagePoll {
-			poll = driverPoll
-		}
-		if r.holding() {
-			poll = unstagePoll
-		}
-	}
-	h.Holder.HoldUntil(until)
-	if poll > 0 {
-		if !h.now.Before(h.rechecked.Add(poll)) {
-			h.rechecked = h.now
-			h.Faults.RecheckStagings()
-		}
-		h.wakeAt(h.rechecked.Add(poll))
-	}
-}
-
-// awaitHold is the verdict on a pod that may go only once the taint is on.
-func (h *Healer) awaitHold(p *patient) (policy.Verdict, bool) {
-	if len(p.restagings) == 0 {
-		return p.verdict, false
-	}
-	taint := h.Holder.Status()
-	if taint.Held && !slices.ContainsFunc(p.restagings, func(r *restaging) bool { return !r.holding() }) {
-		return p.verdict, false
-	}
-	if taint.Refused != nil {
-		return policy.Verdict{Action: policy.Spare, Reason: policy.APIRefused, Detail: quote(taint.Refused)}, true
-	}
-	return policy.Verdict{Action: policy.Wait, Reason: policy.Restaging}, true
 }

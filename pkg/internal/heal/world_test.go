@@ -33,8 +33,8 @@ type world struct {
 	deletions []time.Time
 	events    []string
 
-	driverDown, informerLags, daemonsDie, keepStaged bool
-	errorRate                                        float64
+	driverDown, informerLags, daemonsDie, keepStaged, deletesFail bool
+	errorRate                                                     float64
 
 	snapshot *fault.Snapshot
 	informed map[fault.PodUID]*policy.Pod
@@ -206,9 +206,6 @@ func (w *world) publish() {
 		w.informed = informed
 	}
 	if w.agent != nil {
-		select {
-		case w.agent.changed <- struct{}{}:
-		default:
-		}
+		w.agent.changed.Raise()
 	}
 }

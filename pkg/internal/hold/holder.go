@@ -10,6 +10,8 @@ import (
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/rest"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 const (
@@ -31,9 +33,9 @@ type Holder struct {
 	client  rest.Interface
 	node    string
 	log     *slog.Logger
-	wake    chan struct{}
-	changed chan struct{}
-	steered chan struct{}
+	wake    wake.Signal
+	changed wake.Signal
+	steered wake.Signal
 
 	mu     sync.Mutex
 	until  time.Time
@@ -53,25 +55,18 @@ type span struct{ from, to time.Time }
 
 // New returns a holder, which does nothing until Run is called.
 func New(client rest.Interface, node string, log *slog.Logger) *Holder {
-	return &Holder{client: client, node: node, log: log, wake: make(chan struct{}, 1), changed: make(chan struct{}, 1), steered: make(chan struct{}, 1)}
-}
-
-func raise(signal chan<- struct{}) {
-	select {
-	case signal <- struct{}{}:
-	default:
-	}
+	return &Holder{client: client, node: node, log: log, wake: wake.New(), changed: wake.New(), steered: wake.New()}
 }
 
 // HoldUntil sets the deadline. The zero time releases the node.
 func (h *Holder) HoldUntil(deadline time.Time) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.until.IsZero() != deadline.IsZero() {
-		raise(h.wake)
+	if now := time.Now(); h.until.After(now) != deadline.After(now) {
+		h.wake.Raise()
 	}
 	h.until = deadline
-	raise(h.steered)
+	h.steered.Raise()
 }
 
 // Status returns the state of the taint.
@@ -103,7 +98,7 @@ func (h *Holder) update(change func(*Status)) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	change(&h.status)
-	raise(h.changed)
+	h.changed.Raise()
 }
 
 // Run keeps the taint in step until ctx ends, and then takes it off.

@@ -23,6 +23,8 @@ type Mount struct {
 	// Entry is the first FUSE or autofs mount point on the way to Path. If it
 	// is not Path itself, looking Path up can block on another daemon.
 	Entry string
+	// Covers is set if it is mounted on top of another mount at the same path.
+	Covers bool
 	// Propagates is set if mounts made elsewhere can appear below this one.
 	Propagates bool
 	// Owner is set for a FUSE mount without allow_other, which only that user may use.
@@ -43,6 +45,7 @@ func isFUSE(fsType string) bool {
 // Table is one reading of a mountinfo file.
 type Table struct {
 	infos    []*mountinfo.Info
+	byID     map[int]*mountinfo.Info
 	children map[attachment]*mountinfo.Info
 }
 
@@ -76,13 +79,12 @@ func Parse(text []byte) *Table {
 			infos = append(infos, one...)
 		}
 	}
-	shown := make(map[int]bool, len(infos))
+	t := &Table{infos, make(map[int]*mountinfo.Info, len(infos)), make(map[attachment]*mountinfo.Info, len(infos))}
 	for _, info := range infos {
-		shown[info.ID] = true
+		t.byID[info.ID] = info
 	}
-	t := &Table{infos: infos, children: make(map[attachment]*mountinfo.Info, len(infos))}
 	for _, info := range infos {
-		if info.Parent == info.ID || !shown[info.Parent] {
+		if info.Parent == info.ID || t.byID[info.Parent] == nil {
 			info.Parent = outside
 		}
 		t.children[attachment{info.Parent, info.Mountpoint}] = info
@@ -97,7 +99,7 @@ func (t *Table) Visible(wanted func(fuse bool, path string) bool) iter.Seq[Mount
 			if !wanted(isFUSE(info.FSType), info.Mountpoint) {
 				continue
 			}
-			if top, entry := t.resolve(info.Mountpoint); top == info && !yield(describe(info, entry)) {
+			if top, entry := t.resolve(info.Mountpoint); top == info && !yield(t.describe(info, entry)) {
 				return
 			}
 		}
@@ -110,7 +112,7 @@ func (t *Table) Containing(path string) (Mount, bool) {
 	if top == nil {
 		return Mount{}, false
 	}
-	return describe(top, entry), true
+	return t.describe(top, entry), true
 }
 
 // resolve crosses mount points as the kernel's own path lookup does.
@@ -138,7 +140,7 @@ func (t *Table) resolve(path string) (top *mountinfo.Info, entry string) {
 	return top, entry
 }
 
-func describe(info *mountinfo.Info, entry string) Mount {
+func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 	// The parser's strings are parts of whole lines, which should not be kept alive.
 	m := Mount{
 		Device:     fault.NewDevice(uint32(info.Major), uint32(info.Minor)),
@@ -146,6 +148,9 @@ func describe(info *mountinfo.Info, entry string) Mount {
 		Path:       strings.Clone(info.Mountpoint),
 		Root:       strings.Clone(info.Root),
 		Propagates: strings.Contains(info.Optional, "shared:") || strings.Contains(info.Optional, "master:"),
+	}
+	if below := t.byID[info.Parent]; below != nil {
+		m.Covers = below.Mountpoint == info.Mountpoint
 	}
 	m.Entry = m.Path
 	if entry != "" && len(entry) < len(m.Path) {

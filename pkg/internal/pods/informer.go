@@ -15,12 +15,13 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // Informer holds pods, by the name of their folder on the node.
 type Informer struct {
 	controller cache.Controller
-	changed    chan struct{}
+	changed    wake.Signal
 
 	mu   sync.RWMutex
 	pods map[fault.PodUID]*policy.Pod
@@ -41,7 +42,7 @@ func OnNode(client rest.Interface, node string) *Informer {
 func Everywhere(client rest.Interface) *Informer { return newInformer(client, fields.Everything()) }
 
 func newInformer(client rest.Interface, selector fields.Selector) *Informer {
-	i := &Informer{changed: make(chan struct{}, 1), pods: map[fault.PodUID]*policy.Pod{}}
+	i := &Informer{changed: wake.New(), pods: map[fault.PodUID]*policy.Pod{}}
 	_, i.controller = cache.NewInformerWithOptions(cache.InformerOptions{
 		ListerWatcher: cache.NewListWatchFromClient(client, "pods", metav1.NamespaceAll, selector),
 		ObjectType:    &corev1.Pod{},
@@ -52,10 +53,10 @@ func newInformer(client rest.Interface, selector fields.Selector) *Informer {
 			}
 			return &stored{metav1.ObjectMeta{Namespace: pod.Namespace, Name: pod.Name, ResourceVersion: pod.ResourceVersion}, Trim(pod)}, nil
 		},
-		Handler: cache.ResourceEventHandlerFuncs{
-			AddFunc:    func(added any) { i.replace(nil, unwrap(added)) },
-			UpdateFunc: func(old, updated any) { i.replace(unwrap(old), unwrap(updated)) },
-			DeleteFunc: func(deleted any) { i.replace(unwrap(deleted), nil) },
+		Handler: cache.ResourceEventHandlerDetailedFuncs{
+			AddFunc:    func(added any, atStart bool) { i.replace(nil, unwrap(added), atStart) },
+			UpdateFunc: func(old, updated any) { i.replace(unwrap(old), unwrap(updated), false) },
+			DeleteFunc: func(deleted any) { i.replace(unwrap(deleted), nil, false) },
 		},
 	})
 	return i
@@ -72,7 +73,7 @@ func unwrap(object any) *policy.Pod {
 }
 
 // replace also serves a delete and a create that arrive as one update with a new UID.
-func (i *Informer) replace(old, pod *policy.Pod) {
+func (i *Informer) replace(old, pod *policy.Pod, atStart bool) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
 	if old != nil {
@@ -81,15 +82,12 @@ func (i *Informer) replace(old, pod *policy.Pod) {
 	if pod != nil {
 		if old != nil && old.UID == pod.UID {
 			pod.Arrived = old.Arrived
-		} else if now := time.Now(); now.Sub(pod.Arrived).Abs() < time.Minute {
-			pod.Arrived = now // the API's own time is in whole seconds, and by another clock
+		} else if !atStart || pod.Arrived.After(time.Now()) {
+			pod.Arrived = time.Now() // the time of its creation is in whole seconds, and by another clock
 		}
 		i.pods[pod.Key] = pod
 	}
-	select {
-	case i.changed <- struct{}{}:
-	default:
-	}
+	i.changed.Raise()
 }
 
 // Run follows the API server until ctx ends.

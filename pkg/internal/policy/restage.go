@@ -14,6 +14,10 @@ const (
 	maxHold      = 2 * time.Minute
 	// A driver that is merely restarting is not worth an Event.
 	driverPatience = 30 * time.Second
+	// A daemon that unmounts itself was told to stop, perhaps along with its
+	// plugin, whose socket lingers. A hold would then end early, and let the
+	// replacements onto the bare directory.
+	pluginExitTime = 3 * time.Second
 )
 
 // User is a pod on this node that wants a staged volume, with Decide's verdict on it.
@@ -28,6 +32,7 @@ type Volume struct {
 	Staging fault.Staging
 	Users   []User
 	Holding bool          // its hold has begun
+	Begun   bool          // a user has been removed already, so that its replacement is on the way
 	Budget  time.Duration // for how much longer the node may be held
 }
 
@@ -59,9 +64,12 @@ func Restage(v Volume, cfg *config.Config, now time.Time) Verdict {
 			deadline = gone
 		}
 	}
-	switch patience := v.Staging.Connection.Noticed.Add(driverPatience); {
+	noticed := v.Staging.Connection.Noticed
+	switch patience := noticed.Add(driverPatience); {
 	case result.Action == Wait:
 		return result
+	case v.Staging.Bare && !v.Holding && !v.Begun && now.Before(noticed.Add(pluginExitTime)):
+		return Verdict{Action: Wait, Reason: Restaging, Until: noticed.Add(pluginExitTime)}
 	case !v.Staging.DriverUp && now.Before(patience):
 		// The taint could lock out the driver's own pod.
 		return Verdict{Action: Wait, Reason: DriverDown, Until: patience}

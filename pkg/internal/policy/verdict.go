@@ -88,7 +88,7 @@ var reasons = map[Reason]string{
 
 	NotDead:           "the kernel has not ended the connection, so it may recover",
 	HostPath:          "the volume is a path on the host, so a replacement would get the same mount",
-	PlainDirectory:    "what it has written is on the node's disk and would be lost with it",
+	PlainDirectory:    "what it has written is on the node's disk and would be lost with it, so copy that out before deleting any user of the volume",
 	UnknownVolume:     "kubelet's record of the volume is unreadable, so the volume may be staged",
 	Finished:          "it has finished",
 	StaticPod:         "it is a static pod, which deleting does not restart",

@@ -107,27 +107,28 @@ const (
 func (h *Handle) Status() Status {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.status()
+	status, _ := h.status()
+	return status
 }
 
 // status opens the file anew, since it cannot be rewound.
-func (h *Handle) status() Status {
+func (h *Handle) status() (_ Status, sure bool) {
 	fd, err := unix.Open("/proc/self/fd/"+strconv.Itoa(h.fd), unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if errors.Is(err, unix.ENOENT) {
-		return Gone
+		return Gone, true
 	}
 	if err != nil {
-		return Up // out of descriptors or memory; in doubt, nothing has happened
+		return Up, false // out of descriptors or memory; in doubt, nothing has happened
 	}
 	defer unix.Close(fd)
 	var text [16]byte
 	switch n, _ := unix.Read(fd, text[:]); {
 	case n == 0:
-		return Gone
+		return Gone, true
 	case n > 0 && string(text[:n]) == "4294967295\n":
-		return Ended
+		return Ended, true
 	default:
-		return Up
+		return Up, true
 	}
 }
 
@@ -141,8 +142,9 @@ func (h *Handle) Ended() bool {
 	if n, _ := unix.Read(h.fd, text[:]); n == 0 && !h.grew {
 		return false
 	}
-	h.grew = h.status() == Ended
-	return h.grew
+	status, sure := h.status()
+	h.grew = status == Ended || !sure
+	return status == Ended
 }
 
 // Close releases the handle, whose status is then Gone.

@@ -18,6 +18,7 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // Resolver stands in for the node's informer, which the monitor's RBAC does not
@@ -27,8 +28,8 @@ type Resolver struct {
 	snapshot func() *fault.Snapshot
 	log      *slog.Logger
 	client   *http.Client
-	missed   chan struct{}
-	changed  chan struct{}
+	missed   wake.Signal
+	changed  wake.Signal
 	warn     sync.Once
 
 	mu      sync.Mutex
@@ -45,15 +46,8 @@ func NewResolver(flags Flags, snapshot func() *fault.Snapshot, log *slog.Logger)
 	return &Resolver{
 		flags: flags, snapshot: snapshot, log: log,
 		client: &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{MaxIdleConnsPerHost: 8, IdleConnTimeout: 30 * time.Second}},
-		missed: make(chan struct{}, 1), changed: make(chan struct{}, 1),
+		missed: wake.New(), changed: wake.New(),
 		entries: map[fault.PodUID]entry{},
-	}
-}
-
-func raise(signal chan<- struct{}) {
-	select {
-	case signal <- struct{}{}:
-	default:
 	}
 }
 
@@ -63,7 +57,7 @@ func (r *Resolver) Get(key fault.PodUID) *policy.Pod {
 	defer r.mu.Unlock()
 	e, ok := r.entries[key]
 	if !ok {
-		raise(r.missed)
+		r.missed.Raise()
 	}
 	return e.pod
 }
@@ -161,7 +155,7 @@ func (r *Resolver) resolve(ctx context.Context, batch []staleMount, started time
 		}
 		r.entries[mount.Pod] = entry{pod, started}
 	}
-	raise(r.changed)
+	r.changed.Raise()
 	return nil
 }
 

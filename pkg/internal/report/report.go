@@ -82,7 +82,7 @@ func (r *Reporter) Spared(c policy.Case, v policy.Verdict, staged bool) {
 		reason = PodSpared
 	}
 	message := fmt.Sprintf("Pod %s was not deleted: %s [%s].", c.Pod.Name, v, v.Reason)
-	if staged && v.Reason != policy.DryRun {
+	if staged && v.Reason != policy.DryRun && v.Reason != policy.PlainDirectory {
 		message += fmt.Sprintf(" To heal it by hand: kubectl cordon %[1]s, delete every pod there that uses the volume, wait until they are gone, kubectl uncordon %[1]s.", r.events.node)
 	}
 	r.tell(c, reason, v.Reason != policy.Finished, Describe(c.Ailments)+" "+message, "reason", v.Reason)

@@ -1,0 +1,16 @@
+// Package wake tells a goroutine that there is something new to look at.
+package wake
+
+// Signal serves one receiver. Raising it twice before that looks is the same as once.
+type Signal chan struct{}
+
+// New returns a signal that is not raised.
+func New() Signal { return make(Signal, 1) }
+
+// Raise never blocks.
+func (s Signal) Raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}

@@ -49,7 +49,7 @@ test-unit:
 
 test-node: checked
 	@hack/tools.sh prometheus helm
-	$(race) $(rig) -exec $(sandbox) -p 1 ./test/node ./test/deploy ./test/soak
+	$(race) $(rig) -exec $(sandbox) -p 1 ./pkg/internal/probe ./test/node ./test/deploy ./test/soak
 
 test-guest: guests
 	$(rig) -exec $(sandbox) ./test/guest

@@ -87,35 +87,33 @@ func (s *Source) apply(text []byte) error {
 	return nil
 }
 
-// Follow reloads the file until ctx ends. It polls, which works whichever way
-// the file is replaced; kubelet swaps a symbolic link two levels up.
+// Follow reloads the file until ctx ends.
 func (s *Source) Follow(ctx context.Context, log *slog.Logger) {
 	if s.path == "" {
 		return
 	}
+	watch := newFileWatch(s.path)
+	defer watch.close()
+	defer context.AfterFunc(ctx, watch.close)()
 	var reported string
-	previous := s.text
-	for pause := time.Second; ; {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
-		pause = 2 * time.Second
+	for previous := s.text; ctx.Err() == nil; {
+		watch.renew()
 		text, err := s.read()
-		switch {
-		case err != nil || bytes.Equal(text, s.text):
-		case !bytes.Equal(text, previous):
-			// A file that is being rewritten is empty for a moment, which would end a dry run.
-			previous, pause = text, 500*time.Millisecond
+		// A file that is being rewritten is empty for a moment, which would end a dry run.
+		settled := err != nil || bytes.Equal(text, previous)
+		if err == nil {
+			previous = text
+		}
+		if !settled {
+			sleep(ctx, 500*time.Millisecond)
 			continue
-		default:
+		}
+		if err == nil && !bytes.Equal(text, s.text) {
 			if err = s.apply(text); err == nil {
 				log.Info("configuration reloaded", "dryRun", s.Current().DryRun)
 				s.changed.Raise()
 			}
 		}
-		previous = text
 		s.invalid.Store(err != nil)
 		if err == nil {
 			reported = ""
@@ -123,5 +121,6 @@ func (s *Source) Follow(ctx context.Context, log *slog.Logger) {
 			reported = err.Error()
 			log.Error("keeping the last good configuration", "path", s.path, "error", err)
 		}
+		watch.wait(ctx)
 	}
 }

@@ -44,7 +44,7 @@ type Detector struct {
 
 	// Only Run's own goroutine uses these.
 	control *probe.Control
-	scans   int
+	scans   uint64
 	vacated map[string]fault.Use // FUSE volumes that are no longer mounted, by path
 	asked   map[string]time.Time // when each registration socket was last asked
 

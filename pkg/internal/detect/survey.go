@@ -13,8 +13,13 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 )
 
-// Deaths show in fusectl, so a healthy daemon is only asked this often, to find hangs.
-const scansPerProbe = 6
+// Deaths show in fusectl, so a healthy daemon is only asked now and then, to
+// find hangs. A probe's cost grows with the node's mounts, so on a large node
+// the daemons take turns in groups. Probing a group at once saves wake-ups.
+const (
+	scansPerProbe = 6
+	probeGroup    = 200
+)
 
 // survey is the slow path: it brings the tables up to date, so that a trigger finds all that it needs.
 func (d *Detector) survey(ctx context.Context, scan bool) error {
@@ -38,11 +43,13 @@ func (d *Detector) survey(ctx context.Context, scan bool) error {
 		d.scans++
 		d.health.LastScan = time.Now()
 	}
+	groups := uint64(1 + max(0, len(d.layout.sites)-1)/probeGroup)
 	for _, c := range d.conns {
 		if found, viewed := sightings[c]; viewed {
 			d.sight(c, found)
 		}
-		due := c.state == fault.Unprobed || c.ended || scan && (c.state != fault.Healthy || d.scans%scansPerProbe == 0)
+		turn := d.scans%(groups*scansPerProbe) == c.id%groups*scansPerProbe
+		due := c.state == fault.Unprobed || c.ended || scan && (c.state != fault.Healthy || turn)
 		if due && c.state != fault.Dead {
 			d.probeInHelper(ctx, c)
 		}

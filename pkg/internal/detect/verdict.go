@@ -158,7 +158,7 @@ func (d *Detector) probeInHelper(ctx context.Context, c *conn) {
 			}
 		}
 		moved := result.Outcome == probe.Unreachable && d.watch.Version() != version
-		if ctx.Err() == nil && !moved && c.handle.Status() != probe.Gone {
+		if ctx.Err() == nil && !moved && (result.Outcome == probe.Answered || c.handle.Status() != probe.Gone) {
 			d.record(c, m, result)
 		}
 		d.mu.Lock()
@@ -170,7 +170,7 @@ func (d *Detector) probeInHelper(ctx context.Context, c *conn) {
 	})
 }
 
-// record turns a probe's result into the connection's state. The handle must have been valid after the probe began.
+// record turns a probe's result into the connection's state. For a failure, the handle must have been valid after the probe began.
 func (d *Detector) record(c *conn, m mounts.Mount, result probe.Result) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

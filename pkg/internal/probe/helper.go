@@ -1,14 +1,13 @@
 package probe
 
 import (
+	"bufio"
 	"context"
 	"encoding/gob"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/exec"
-	"runtime/debug"
 	"sync"
 	"time"
 
@@ -103,7 +102,9 @@ type child struct {
 	stopped, reaped chan struct{}
 
 	mu       sync.Mutex
+	unsent   *bufio.Writer
 	requests *gob.Encoder
+	flushing bool
 	lastID   uint64
 	waiting  sync.Map // request ID to chan Result
 }
@@ -118,7 +119,8 @@ func startChild() (*child, error) {
 	if err := errors.Join(inErr, outErr, cmd.Start()); err != nil {
 		return nil, err
 	}
-	c := &child{requests: gob.NewEncoder(in), stopped: make(chan struct{}), reaped: make(chan struct{})}
+	unsent := bufio.NewWriterSize(in, 32<<10)
+	c := &child{unsent: unsent, requests: gob.NewEncoder(unsent), stopped: make(chan struct{}), reaped: make(chan struct{})}
 	c.stop = sync.OnceFunc(func() {
 		close(c.stopped)
 		_, _, _ = cmd.Process.Kill(), in.Close(), out.Close()
@@ -139,10 +141,21 @@ func (c *child) send(r request) <-chan Result {
 	r.ID = c.lastID
 	results := make(chan Result, 2) // Late, then the answer
 	c.waiting.Store(r.ID, results)
-	if err := c.requests.Encode(r); err != nil {
+	if !c.flushing {
+		// A scan's requests are sent together: waking the helper costs more than a probe.
+		c.flushing = true
+		time.AfterFunc(2*time.Millisecond, c.flush)
+	}
+	_ = c.requests.Encode(r) // an error stays with the buffer
+	return results
+}
+
+func (c *child) flush() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.flushing = false; c.unsent.Flush() != nil {
 		c.stop()
 	}
-	return results
 }
 
 func (c *child) deliver(replies *gob.Decoder) {
@@ -158,49 +171,4 @@ func (c *child) deliver(replies *gob.Decoder) {
 			c.waiting.Delete(r.ID)
 		}
 	}
-}
-
-// Serve is the helper process's main function. It returns when the agent goes away.
-func Serve(in io.Reader, out io.Writer) {
-	debug.SetGCPercent(25)
-	requests, replies := gob.NewDecoder(in), gob.NewEncoder(out)
-	var mu sync.Mutex
-	send := func(id uint64, result Result) {
-		mu.Lock()
-		defer mu.Unlock()
-		_ = replies.Encode(reply{id, result})
-	}
-	for {
-		var r request
-		if requests.Decode(&r) != nil {
-			return
-		}
-		done := make(chan Result, 1)
-		go func() { done <- ask(r.Mount) }()
-		// Probes take turns, so that only slow daemons cost a thread each.
-		select {
-		case result := <-done:
-			send(r.ID, result)
-		case <-time.After(5 * time.Millisecond):
-			go func() {
-				select {
-				case result := <-done:
-					send(r.ID, result)
-				case <-time.After(r.Timeout):
-					send(r.ID, Result{Outcome: Late})
-					send(r.ID, <-done)
-				}
-			}()
-		}
-	}
-}
-
-func ask(m mounts.Mount) Result {
-	clone, err := Open(m)
-	if err != nil {
-		return Result{Unreachable, err.Error()}
-	}
-	defer clone.Close()
-	clone.dropTree()
-	return clone.Ask()
 }

@@ -1,0 +1,55 @@
+package config
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// fileWatch says when a file may have changed. Where a node has run out of inotify instances, it polls.
+type fileWatch struct {
+	path   string
+	events *os.File
+	active bool
+}
+
+func newFileWatch(path string) *fileWatch {
+	fd, _ := unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK)
+	return &fileWatch{path: path, events: os.NewFile(uintptr(fd), "inotify")}
+}
+
+// renew watches the folder, in which kubelet swaps a link, and whichever file the path now leads to.
+func (w *fileWatch) renew() {
+	const changes = unix.IN_MODIFY | unix.IN_ATTRIB | unix.IN_CREATE | unix.IN_DELETE | unix.IN_MOVE | unix.IN_DELETE_SELF
+	w.active = false
+	if raw, err := w.events.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			_, folderErr := unix.InotifyAddWatch(int(fd), filepath.Dir(w.path), changes)
+			_, fileErr := unix.InotifyAddWatch(int(fd), w.path, changes)
+			w.active = folderErr == nil && fileErr == nil
+		})
+	}
+}
+
+func (w *fileWatch) wait(ctx context.Context) {
+	if !w.active {
+		sleep(ctx, 2*time.Second)
+		return
+	}
+	// Some file systems send no events.
+	_ = w.events.SetReadDeadline(time.Now().Add(time.Minute))
+	_, _ = w.events.Read(make([]byte, 4096))
+	sleep(ctx, 100*time.Millisecond) // a busy folder costs little
+}
+
+func (w *fileWatch) close() { _ = w.events.Close() }
+
+func sleep(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}

@@ -147,7 +147,7 @@ func Watch[V any](t T, a *API, path string, handle func(Change[V])) {
 		if err != nil {
 			return nil, err
 		}
-		response, err := a.HTTP.Do(request) //nolint:bodyclose // the caller does
+		response, err := a.HTTP.Do(request)
 		if err != nil {
 			return nil, err
 		}

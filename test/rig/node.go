@@ -192,7 +192,7 @@ func TearDown(t T, path string) {
 	t.Helper()
 	for {
 		err := unix.Unmount(path, 0)
-		if err == unix.EINVAL || err == unix.ENOENT { //nolint:errorlint // a bare errno
+		if err == unix.EINVAL || err == unix.ENOENT {
 			break
 		}
 		Check(t, err)

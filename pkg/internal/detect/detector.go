@@ -37,6 +37,7 @@ type Detector struct {
 	helper         *probe.Helper
 	seesContainers bool
 	tasks          sync.WaitGroup
+	discarding     sync.Mutex // so that a burst of deaths takes one thread, not hundreds
 
 	changed, resurvey, recheck, newConnection wake.Signal
 	surveySoon                                *time.Timer

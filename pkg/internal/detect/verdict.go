@@ -107,7 +107,7 @@ func (d *Detector) confirm(ctx context.Context, c *conn) {
 	}
 	if m := site.mounts[0]; m.Entry == m.Path {
 		if clone, err := probe.Open(m); err == nil {
-			defer clone.Close()
+			defer d.discard(clone)
 			// The clone pins the device number: unless the handle is stale, it is of this connection.
 			if c.handle.Status() != probe.Gone {
 				result := clone.Ask()
@@ -124,6 +124,15 @@ func (d *Detector) confirm(ctx context.Context, c *conn) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.probeInHelper(ctx, c)
+}
+
+// discard closes a clone off the fast path: that waits for every processor to pass through the scheduler.
+func (d *Detector) discard(clone *probe.Clone) {
+	d.tasks.Go(func() {
+		d.discarding.Lock()
+		defer d.discarding.Unlock()
+		clone.Close()
+	})
 }
 
 // nap sleeps for less than the millisecond to which Go's timers round up.

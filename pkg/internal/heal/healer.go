@@ -122,6 +122,10 @@ func (h *Healer) Run(ctx context.Context) {
 		if timer.Stop(); !h.wake.IsZero() {
 			timer.Reset(time.Until(h.wake))
 		}
+		// In a burst, a pass for each answer would take the processor from the deletions.
+		if h.removing > h.Parallel/2 {
+			time.Sleep(3 * time.Millisecond)
+		}
 	}
 }
 

@@ -8,8 +8,11 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
@@ -116,7 +119,7 @@ func startChild() (*child, error) {
 	cmd.Env = append(os.Environ(), "GOMAXPROCS=1")
 	in, inErr := cmd.StdinPipe()
 	out, outErr := cmd.StdoutPipe()
-	if err := errors.Join(inErr, outErr, cmd.Start()); err != nil {
+	if err := errors.Join(inErr, outErr, startLazily(cmd)); err != nil {
 		return nil, err
 	}
 	unsent := bufio.NewWriterSize(in, 32<<10)
@@ -132,6 +135,16 @@ func startChild() (*child, error) {
 		_ = cmd.Wait()
 	}()
 	return c, nil
+}
+
+// startLazily gives a child coarse timers. Go's monitor thread otherwise wakes
+// every few microseconds while a probe waits, which costs as much as the probe.
+func startLazily(cmd *exec.Cmd) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	_ = unix.Prctl(unix.PR_SET_TIMERSLACK, uintptr(2*time.Millisecond), 0, 0, 0)
+	defer func() { _ = unix.Prctl(unix.PR_SET_TIMERSLACK, 0, 0, 0, 0) }()
+	return cmd.Start()
 }
 
 func (c *child) send(r request) <-chan Result {

@@ -38,7 +38,7 @@ func NewFanotify(fuseDevice uint64) (*Fanotify, error) {
 func (f *Fanotify) Mark(pid string) error {
 	dir, err := os.Open("/proc/" + pid + "/fd")
 	if err != nil {
-		return nil //nolint:nilerr // the process has ended
+		return nil // the process has ended
 	}
 	defer dir.Close()
 	names, _ := dir.Readdirnames(-1)
@@ -60,7 +60,7 @@ func (f *Fanotify) markOpenFile(dir int, name string) error {
 	// The process can reuse its descriptor at any time; this one stays put.
 	fd, err := unix.Openat(dir, name, unix.O_PATH|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil //nolint:nilerr // it has been closed
+		return nil // it has been closed
 	}
 	defer unix.Close(fd)
 	var stat unix.Statx_t

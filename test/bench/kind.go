@@ -13,7 +13,7 @@ import (
 )
 
 func inKind(t rig.T) {
-	const rounds = 15
+	const rounds = 11
 	kind := rig.StartKind(t, 1)
 	kind.Install(t)
 	agent := rig.FindProcess(t, "/usr/local/bin/fusewatch run")

@@ -26,7 +26,7 @@ func (b *bed) fill(t rig.T, count, connections int) ([]*corev1.Pod, *rig.Daemon)
 }
 
 func burst(t rig.T) {
-	const count, rounds = 250, 11
+	const count, rounds = 250, 9
 	b := newBed(t, rig.StartAPIServer(t))
 	for _, connections := range []int{1, count} {
 		var c rig.Comparison

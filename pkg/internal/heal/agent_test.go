@@ -84,7 +84,7 @@ func (a *simAgent) RoundTrip(r *http.Request) (*http.Response, error) {
 	defer a.mu.Unlock()
 	w := httptest.NewRecorder()
 	w.Header().Set("Content-Type", "application/json")
-	switch luck := a.random.Float64(); {
+	switch luck := a.luck.Float64(); {
 	case a.crashed || luck < a.errorRate/4:
 		return nil, errors.New("connection refused")
 	case luck < a.errorRate*2/4:

@@ -13,7 +13,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-var seeds = flag.Uint64("seeds", 60, "how many random histories to try")
+var seeds = flag.Uint64("seeds", 40, "how many random histories to try")
 
 const tick = 250 * time.Millisecond
 

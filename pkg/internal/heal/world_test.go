@@ -24,6 +24,7 @@ type world struct {
 	cfg    *config.Config
 
 	mu        sync.Mutex
+	luck      *rand.Rand // for what the agent's requests set off
 	serial    uint64
 	pods      []*simPod
 	volumes   []*simVolume
@@ -64,7 +65,7 @@ func (p *simPod) broken() bool {
 }
 
 func newWorld(t *testing.T, seed uint64) *world {
-	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), cfg: config.Default()}
+	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), luck: rand.New(rand.NewPCG(seed, 1)), cfg: config.Default()}
 	w.change(func() {})
 	return w
 }
@@ -105,7 +106,7 @@ func (p *simPod) update() {
 }
 
 func (w *world) terminate(p *simPod) {
-	p.Deadline, p.leaveAt = time.Now().Add(p.Grace), time.Now().Add(time.Duration(w.random.Int64N(int64(min(p.Grace, 3*time.Second)))))
+	p.Deadline, p.leaveAt = time.Now().Add(p.Grace), time.Now().Add(time.Duration(w.luck.Int64N(int64(min(p.Grace, 3*time.Second)))))
 	if p.update(); p.Owner.Kind != "" {
 		w.unplaced = append(w.unplaced, p)
 	}

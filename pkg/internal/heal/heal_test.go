@@ -53,6 +53,7 @@ func TestRandomHistories(t *testing.T) {
 }
 
 func (w *world) populate() {
+	w.uneven = true
 	if w.random.IntN(4) == 0 {
 		w.cfg.Method = config.Evict
 	}
@@ -161,6 +162,7 @@ func (w *world) killAll() {
 			}
 		}
 	})
+	time.Sleep(tick)
 }
 
 func (w *world) settled() bool { return len(w.unplaced) == 0 && len(w.owed()) == 0 }
@@ -184,7 +186,7 @@ func TestAKillLoopSlowsDownAndEnds(t *testing.T) {
 		// Each round takes all replicas, and begins this many seconds after the last at the earliest.
 		for round, pause := range []float64{0, 0, 10, 20, 40, 80, 160, 300, 300} {
 			got := w.deletions[(round+1)*replicas].Sub(w.deletions[round*replicas]).Seconds()
-			if got < pause-1 || got > pause+9 {
+			if got < pause-1 || got > pause+3 {
 				w.t.Errorf("round %d came %v s after the last, want %v", round+2, got, pause)
 			}
 		}
@@ -202,7 +204,8 @@ func TestDeathsThatAreFarApartAreAllHealedAtOnce(t *testing.T) {
 		w.start()
 		for death := range 10 {
 			w.run(90*time.Second, time.Second, nil)
-			if w.killAll(); len(w.deletions) != death+1 {
+			w.killAll()
+			if synctest.Wait(); len(w.deletions) != death+1 {
 				w.t.Fatalf("death %d was not healed at once", death+1)
 			}
 		}
@@ -259,7 +262,6 @@ func TestEveryIncidentEnds(t *testing.T) {
 				w.start()
 				w.run(time.Minute, tick, w.settled)
 				w.killAll()
-				time.Sleep(tick)
 				w.change(func() { after(w) })
 				if w.run(6*time.Minute, time.Second, nil); !w.saw(want) {
 					w.t.Errorf("the Events are %q", w.events)

@@ -35,6 +35,7 @@ type world struct {
 	events    []string
 
 	driverDown, informerLags, daemonsDie, keepStaged, deletesFail bool
+	uneven                                                        bool // kubelet takes longer over some pods than others
 	errorRate                                                     float64
 
 	snapshot *fault.Snapshot
@@ -130,7 +131,7 @@ func kill(c *fault.Connection) {
 // step does a little of the scheduler's and kubelet's work.
 func (w *world) step() {
 	for _, p := range w.pods {
-		if !p.Pending || p.Terminating() || w.driverDown || w.random.IntN(2) == 0 {
+		if !p.Pending || p.Terminating() || w.driverDown || w.uneven && w.random.IntN(2) == 0 {
 			continue
 		}
 		for _, v := range p.volumes {

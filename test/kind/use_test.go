@@ -83,14 +83,16 @@ func TestAnOperatorsJourney(t *testing.T) {
 	s.Install(t, "config.dryRun=true", "scanInterval=1s")
 	s.Kill(t, s.Node, direct)
 	s.AwaitEvent(t, s.Namespace, old[0].UID, "FuseDryRun")
-	table, _, _ := rig.Try("", "kubectl", "--kubeconfig", s.Kubeconfig, "-n", "fusewatch", "exec", s.Agent(t, s.Node).Name, "--", "fusewatch", "check")
+	agent := s.Agent(t, s.Node)
+	table, _, _ := rig.Try("", "kubectl", "--kubeconfig", s.Kubeconfig, "-n", "fusewatch", "exec", agent.Name, "--", "fusewatch", "check")
 	contains(t, table, "dead", old[0].Name+": spare, as this is a dry run", "self-test: passed", "fanotify:  live")
 	contains(t, s.Kubectl(t, "get", "events", "-A", "--field-selector", "source=fusewatch"), "FuseDryRun")
-	rig.StartPrometheus(t, rig.Relay(t, func() string { return s.Metrics(t, s.Node) })).AwaitAlert("FusewatchNeedsPerson")
+	rig.Scope(t, func(t rig.T) {
+		rig.StartPrometheus(t, rig.Relay(t, func() string { return rig.MetricsOf(agent) })).AwaitAlert("FusewatchNeedsPerson")
+	})
 	wantDeletes(t, s, 0)
 
 	t.Log("switched on, the same agent heals")
-	agent := s.Agent(t, s.Node)
 	setDryRun(t, false)
 	w.AwaitWorking(old, direct)
 	if s.Agent(t, s.Node).UID != agent.UID {

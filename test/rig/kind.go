@@ -174,9 +174,14 @@ func (k *Kind) Agent(t T, node string) *corev1.Pod {
 // Metrics returns the metrics page of a node's agent, or nothing if that does not answer.
 func (k *Kind) Metrics(t T, node string) string {
 	t.Helper()
+	return MetricsOf(k.Agent(t, node))
+}
+
+// MetricsOf is Metrics for one pod.
+func MetricsOf(agent *corev1.Pod) string {
 	// Pods cannot be reached from other nodes, so the request starts on the pod's own.
-	page, _, _ := Try("", "docker", "exec", node, "bash", "-c",
-		fmt.Sprintf(`exec 3<>/dev/tcp/%s/9867 && printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3 && sed '1,/^\r$/d' <&3`, k.Agent(t, node).Status.PodIP))
+	page, _, _ := Try("", "docker", "exec", agent.Spec.NodeName, "timeout", "5", "bash", "-c",
+		fmt.Sprintf(`exec 3<>/dev/tcp/%s/9867 && printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3 && sed '1,/^\r$/d' <&3`, agent.Status.PodIP))
 	return page
 }
 

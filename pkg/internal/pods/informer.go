@@ -10,6 +10,9 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
 
@@ -44,7 +47,7 @@ func Everywhere(client rest.Interface) *Informer { return newInformer(client, fi
 func newInformer(client rest.Interface, selector fields.Selector) *Informer {
 	i := &Informer{changed: wake.New(), pods: map[fault.PodUID]*policy.Pod{}}
 	_, i.controller = cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: cache.NewListWatchFromClient(client, "pods", metav1.NamespaceAll, selector),
+		ListerWatcher: eager(cache.NewListWatchFromClient(client, "pods", metav1.NamespaceAll, selector)),
 		ObjectType:    &corev1.Pod{},
 		Transform: func(object any) (any, error) {
 			pod, ok := object.(*corev1.Pod)
@@ -60,6 +63,26 @@ func newInformer(client rest.Interface, selector fields.Selector) *Informer {
 		},
 	})
 	return i
+}
+
+// eager resumes a watch within seconds of the API server's return. After
+// repeated outages client-go would wait for up to a minute, blind to new pods.
+func eager(source *cache.ListWatch) *cache.ListWatch {
+	open := source.WatchFuncWithContext
+	source.WatchFuncWithContext = func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+		for pause := 100 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
+			events, err := open(ctx, options)
+			if !utilnet.IsConnectionRefused(err) {
+				return events, err
+			}
+			select {
+			case <-ctx.Done():
+				return nil, ctx.Err()
+			case <-time.After(wait.Jitter(pause, 1)):
+			}
+		}
+	}
+	return source
 }
 
 func unwrap(object any) *policy.Pod {

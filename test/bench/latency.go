@@ -98,12 +98,12 @@ func deletion(t rig.T) {
 	// The load is the whole kernel's, so it alternates with the idle node in blocks.
 	var busy rig.Comparison
 	for range 2 {
-		for range *kills / 4 {
+		for range *kills / 2 {
 			busy.Floor = append(busy.Floor, b.killOne(0, false))
 		}
 		rig.Scope(t, func(t rig.T) {
 			others := load(t, b)
-			for range *kills / 4 {
+			for range *kills / 2 {
 				busy.Agent = append(busy.Agent, b.killOne(others, false))
 			}
 		})

@@ -13,10 +13,8 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-const (
-	// An ordinary unstage may end the daemon before it unmounts, with the next pod already waiting.
-	unstageTime = 5 * time.Second
-)
+// An ordinary unstage may end the daemon before it unmounts, with the next pod already waiting.
+const unstageTime = 5 * time.Second
 
 // restaging is the work on one staged volume. It lasts until the volume is unstaged or repaired.
 type restaging struct {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -25,6 +26,7 @@ type eventQueue struct {
 	log     *slog.Logger
 	pending chan *corev1.Event
 	dropped func()
+	latest  atomic.Pointer[time.Time] // when an Event was last added
 }
 
 func podReference(pod *policy.Pod) corev1.ObjectReference {
@@ -54,6 +56,7 @@ func (q *eventQueue) add(about corev1.ObjectReference, reason EventReason, warni
 	if warning {
 		event.Type = corev1.EventTypeWarning
 	}
+	q.latest.Store(&now.Time)
 	select {
 	case q.pending <- event:
 	default:
@@ -69,12 +72,21 @@ func (q *eventQueue) run(ctx context.Context) {
 	for sending.Err() == nil {
 		select {
 		case event := <-q.pending:
+			q.awaitLull(event.FirstTimestamp.Time)
 			q.send(sending, event)
 		case <-ctx.Done():
 			if len(q.pending) == 0 {
 				return
 			}
 		}
+	}
+}
+
+// awaitLull leaves the API server to a burst of deletions, until an Event is half a second old.
+func (q *eventQueue) awaitLull(added time.Time) {
+	const lull, patience = 30 * time.Millisecond, 500 * time.Millisecond
+	for time.Since(*q.latest.Load()) < lull && time.Since(added) < patience {
+		time.Sleep(lull)
 	}
 }
 

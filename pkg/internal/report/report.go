@@ -53,7 +53,9 @@ type Reporter struct {
 // New returns a reporter, whose Events are written while Run runs.
 func New(client rest.Interface, node string, log *slog.Logger) *Reporter {
 	metrics := NewMetrics()
-	return &Reporter{metrics, log, &eventQueue{client, node, log, make(chan *corev1.Event, 4096), metrics.eventsDropped.Inc}}
+	return &Reporter{metrics, log, &eventQueue{
+		client: client, node: node, log: log, pending: make(chan *corev1.Event, 4096), dropped: metrics.eventsDropped.Inc,
+	}}
 }
 
 // Run writes Events until shortly after ctx ends.

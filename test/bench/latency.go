@@ -142,13 +142,15 @@ func load(t rig.T, b *bed) (healthy int) {
 	b.agent.Pause()
 	pod := func(i int) types.UID { return types.UID(fmt.Sprint("pod-", i%connections)) }
 	var paths []string
+	t.Cleanup(func() { tearDown(t, paths) })
 	for i := range connections {
 		paths = append(paths, rig.VolumePath(t, b.Dir, pod(i), rig.Direct, fmt.Sprint("volume-", i)))
 	}
 	rig.Serve(t, []string{"-late-init"}, paths[:hung]...)
 	rig.Serve(t, nil, paths[hung:]...)
 	for i := range connections * bindsEach {
-		rig.Bind(t, paths[i%connections], rig.VolumePath(t, b.Dir, pod(i), rig.Direct, fmt.Sprint("bind-", i)))
+		paths = append(paths, rig.VolumePath(t, b.Dir, pod(i), rig.Direct, fmt.Sprint("bind-", i)))
+		rig.Bind(t, paths[i%connections], paths[connections+i])
 	}
 	b.agent.Signal(syscall.SIGCONT)
 	b.agent.AwaitConnections(hung, "hung")

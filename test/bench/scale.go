@@ -18,11 +18,19 @@ func (b *bed) fill(t rig.T, count, connections int) ([]*corev1.Pod, *rig.Daemon)
 		pods[i] = b.Pod()
 		paths[i] = b.VolumePath(pods[i], rig.Direct, "data")
 	})
+	t.Cleanup(func() { tearDown(t, paths) })
 	daemon := rig.Serve(t, nil, paths[:connections]...)
 	for _, path := range paths[connections:] {
 		rig.Bind(t, daemon.Path, path)
 	}
 	return pods, daemon
+}
+
+// tearDown does kubelet's part, without which each round would leave the next more volumes to look at.
+func tearDown(t rig.T, paths []string) {
+	for _, path := range paths {
+		rig.TearDown(t, path)
+	}
 }
 
 func burst(t rig.T) {

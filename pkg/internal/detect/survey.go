@@ -2,7 +2,6 @@ package detect
 
 import (
 	"context"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -147,7 +146,7 @@ func (d *Detector) trackConnections(version uint64) (added bool, err error) {
 // connection is dead or a volume has lost its mount.
 func (d *Detector) viewContainers(scan bool) (sightings map[*conn][]fault.Sighting, plain []fault.Use) {
 	for path := range d.vacated {
-		if _, err := kubelet.ReadVolume(filepath.Dir(path)); os.IsNotExist(err) || d.layout.occupied[path] {
+		if d.layout.occupied[path] || kubelet.TornDown(filepath.Dir(path)) {
 			delete(d.vacated, path)
 		}
 	}

@@ -156,6 +156,12 @@ func ReadVolume(folder string) (fault.Volume, error) {
 	return parseVolume(io.LimitReader(file, 1<<20))
 }
 
+// TornDown reports whether kubelet has removed the vol_data.json in a folder.
+func TornDown(folder string) bool {
+	_, err := os.Lstat(filepath.Join(folder, recordName))
+	return os.IsNotExist(err)
+}
+
 func parseVolume(r io.Reader) (fault.Volume, error) {
 	var record struct {
 		Driver string `json:"driverName"`

@@ -25,7 +25,7 @@ func draw(curves []curve) string {
 	add(`<text x="60" y="28" font-size="15">Kill to deletion: the share of kills that were answered within a time</text>`)
 	for i, label := range []string{"1 ms", "10 ms", "100 ms", "1 s", "10 s"} {
 		at := x(math.Pow10(i))
-		add(`<path d="M%.0f 50V290" stroke="#dddddd"/><text x="%[1].0f" y="310" text-anchor="middle">%s</text>`, at, label)
+		add(`<path d="M%.0f 50V290" stroke="#dddddd"/><text x="%.0f" y="310" text-anchor="middle">%s</text>`, at, at, label)
 	}
 	for _, share := range []float64{0, 0.5, 1} {
 		add(`<path d="M60 %.0fH700" stroke="#dddddd"/><text x="52" y="%.0f" text-anchor="end">%.0f%%</text>`, y(share), y(share)+4, 100*share)

@@ -144,7 +144,7 @@ func advice(t fault.TriggerStatus, health fault.Health) string {
 	case !health.FUSE:
 		return "Nothing to do: it starts with the first FUSE mount."
 	case t.Name == fault.EBPF && health.Live(fault.Fanotify):
-		return "fanotify is as fast, so only the cause of a death is missing. eBPF needs a privileged container, and Linux 5.8 or later with BTF that allows tracing programs."
+		return "fanotify stands in for it, so only the cause of a death is missing. eBPF needs a privileged container, and Linux 5.8 or later with BTF that allows tracing programs."
 	case t.Name == fault.EBPF:
 		return "Until it works, deaths wait for the scan. It needs a privileged container, and Linux 5.8 or later with BTF that allows tracing programs."
 	case strings.Contains(t.Reason, "hostPID"):

@@ -95,7 +95,37 @@ func (m *Metrics) Handler(version string, status func() Status) http.Handler {
 		gauges(func(emit emitter) { m.collect(emit, version, status()) }),
 	)
 	// Compressing would cost the agent more memory than all of its state.
-	return promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{DisableCompression: true})
+	page := promhttp.HandlerFor(m.registry, promhttp.HandlerOpts{DisableCompression: true})
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		m.startCounters(status().Snapshot)
+		page.ServeHTTP(w, r)
+	})
+}
+
+// startCounters gives each driver its series at zero. A collector cannot: it runs beside those of the counters.
+func (m *Metrics) startCounters(s *fault.Snapshot) {
+	for driver := range countByDriver(s) {
+		for _, cause := range fault.CauseKinds {
+			m.deaths.WithLabelValues(driver, string(cause))
+		}
+		m.actions.WithLabelValues("deleted", driver)
+		m.actions.WithLabelValues("evicted", driver)
+	}
+}
+
+func countByDriver(s *fault.Snapshot) map[string]map[fault.State]int {
+	counts := map[string]map[fault.State]int{}
+	for _, c := range s.Connections {
+		if !c.Serving() {
+			continue
+		}
+		driver := driverLabel(c.Driver())
+		if counts[driver] == nil {
+			counts[driver] = map[fault.State]int{}
+		}
+		counts[driver][c.State]++
+	}
+	return counts
 }
 
 func (m *Metrics) collect(emit emitter, version string, s Status) {
@@ -117,26 +147,10 @@ func (m *Metrics) collect(emit emitter, version string, s Status) {
 		emit("fusewatch_pods_affected", "Pods with a broken volume, by the agent's current verdict.", float64(affected.ByReason[reason]), "reason", string(reason))
 	}
 
-	counts := map[string]map[fault.State]int{}
-	for _, c := range s.Snapshot.Connections {
-		if !c.Serving() {
-			continue
-		}
-		driver := driverLabel(c.Driver())
-		if counts[driver] == nil {
-			counts[driver] = map[fault.State]int{}
-		}
-		counts[driver][c.State]++
-	}
-	for driver, byState := range counts {
+	for driver, byState := range countByDriver(s.Snapshot) {
 		for _, state := range fault.States {
 			emit("fusewatch_connections", "FUSE connections that kubelet uses.", float64(byState[state]), "driver", driver, "state", string(state))
 		}
-		for _, cause := range fault.CauseKinds {
-			m.deaths.WithLabelValues(driver, string(cause))
-		}
-		m.actions.WithLabelValues("deleted", driver)
-		m.actions.WithLabelValues("evicted", driver)
 	}
 }
 

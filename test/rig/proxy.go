@@ -17,20 +17,36 @@ import (
 type Request struct {
 	Method, Path string
 	Watch        bool
+	Trial        bool // the API server is only asked whether it would do it
 	Time         time.Time
 }
 
-// Proxy stands between an agent and the real API server, to count its requests and make outages.
+// Removes reports whether the request is a deletion or an eviction, be it a trial or not.
+func (r Request) Removes() bool {
+	return r.Method == http.MethodDelete || r.Method == http.MethodPost && strings.HasSuffix(r.Path, "/eviction")
+}
+
+// Names reports whether the request is for the object at a path, or for one of its subresources.
+func (r Request) Names(path string) bool { return strings.HasPrefix(r.Path+"/", path+"/") }
+
+// Proxy stands between an agent and the real API server, to count its requests and make them fail.
 type Proxy struct {
 	Address    string
 	Kubeconfig string
 	Requests   Log[Request]
 
-	t       T
-	forward *httputil.ReverseProxy
-	server  *http.Server
-	refuse  atomic.Pointer[func(Request) int]
-	watches sync.RWMutex
+	t           T
+	forward     *httputil.ReverseProxy
+	server      *http.Server
+	disturbance atomic.Pointer[disturbance]
+	observers   Log[func(Request)]
+	late        Log[exchange]
+	watches     sync.RWMutex
+}
+
+type disturbance struct {
+	choose func(Request) Fault
+	lifted chan struct{}
 }
 
 // StartProxy serves plain HTTP, and adds the administrator's credentials.
@@ -52,22 +68,25 @@ func StartProxy(t T, api *API) *Proxy {
 			return nil
 		},
 	}
-	p.Refuse(nil)
+	p.Restore()
 	p.Up()
 	t.Cleanup(p.Down)
 	return p
 }
 
 func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	request := Request{r.Method, r.URL.Path, r.URL.Query().Has("watch"), time.Now()}
+	query := r.URL.Query()
+	request := Request{Method: r.Method, Path: r.URL.Path, Watch: query.Has("watch"), Trial: query.Get("dryRun") == "All", Time: time.Now()}
 	p.Requests.Add(request)
-	if refuse := *p.refuse.Load(); refuse != nil {
-		if status := refuse(request); status != 0 {
-			http.Error(w, "refused by the test", status)
-			return
-		}
+	for _, observe := range p.observers.All() {
+		observe(request)
 	}
-	p.forward.ServeHTTP(w, r)
+	d := p.disturbance.Load()
+	if fault := d.choose(request); fault == nil {
+		p.forward.ServeHTTP(w, r)
+	} else if body, err := io.ReadAll(r.Body); err == nil {
+		fault(exchange{p, w, r, body, d.lifted})
+	}
 }
 
 // Down ends all connections and refuses new ones.
@@ -76,15 +95,49 @@ func (p *Proxy) Down() { _ = p.server.Close() }
 // Up ends an outage.
 func (p *Proxy) Up() {
 	p.t.Helper()
-	listener, err := net.Listen("tcp", p.Address)
-	Check(p.t, err)
+	// Just after Down, the old listener may still be open.
+	var listener net.Listener
+	Eventually(p.t, p.Address+" to be free", func() bool {
+		listener, _ = net.Listen("tcp", p.Address)
+		return listener != nil
+	})
 	server := &http.Server{Handler: p}
 	p.server = server
 	go func() { _ = server.Serve(listener) }()
 }
 
-// Refuse answers each request with the status that f returns, unless that is zero.
-func (p *Proxy) Refuse(f func(Request) int) { p.refuse.Store(&f) }
+// Disturb gives each request the fault that choose returns, unless that is nil. It lifts the disturbance before it.
+func (p *Proxy) Disturb(choose func(Request) Fault) {
+	if old := p.disturbance.Swap(&disturbance{choose, make(chan struct{})}); old != nil {
+		close(old.lifted)
+	}
+}
+
+// Fail is Disturb with one fault, for the requests that match.
+func (p *Proxy) Fail(match func(Request) bool, fault Fault) {
+	p.Disturb(func(r Request) Fault {
+		if match(r) {
+			return fault
+		}
+		return nil
+	})
+}
+
+// Refuse is Disturb with a Refusal of the status that choose returns, unless that is zero.
+func (p *Proxy) Refuse(choose func(Request) int) {
+	p.Disturb(func(r Request) Fault {
+		if status := choose(r); status != 0 {
+			return Refusal(status)
+		}
+		return nil
+	})
+}
+
+// Restore lifts the disturbance. Requests that still wait for an answer lose their connections.
+func (p *Proxy) Restore() { p.Disturb(func(Request) Fault { return nil }) }
+
+// Observe calls f for each request from now on, before the API server sees it.
+func (p *Proxy) Observe(f func(Request)) { p.observers.Add(f) }
 
 // PauseWatches holds back what watches report, so that an informer lags.
 func (p *Proxy) PauseWatches() (resume func()) {
@@ -94,9 +147,9 @@ func (p *Proxy) PauseWatches() (resume func()) {
 	return resume
 }
 
-// Count returns how many requests had a method and a path that ends in suffix.
+// Count returns how many requests, trials aside, had a method and a path that ends in suffix.
 func (p *Proxy) Count(method, suffix string) int {
-	return len(p.Requests.Where(func(r Request) bool { return r.Method == method && strings.HasSuffix(r.Path, suffix) }))
+	return len(p.Requests.Where(func(r Request) bool { return !r.Trial && r.Method == method && strings.HasSuffix(r.Path, suffix) }))
 }
 
 type pausable struct {

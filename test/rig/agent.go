@@ -5,12 +5,16 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"net/http"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
+
+	corev1 "k8s.io/api/core/v1"
 )
 
 // Binary is the agent that tests run. Unless it is overridden, it is built with the race detector and checks for leaked goroutines.
@@ -41,9 +45,23 @@ func LaunchAgent(t T, address string, args ...string) *Agent {
 // LaunchAgent starts the node's agent and does not wait. Later flags override earlier ones.
 func (n *Node) LaunchAgent(kubeconfig string, flags ...string) *Agent {
 	n.T.Helper()
+	return n.launchAgent(nil, kubeconfig, flags)
+}
+
+func (n *Node) launchAgent(wrapper []string, kubeconfig string, flags []string) *Agent {
+	n.T.Helper()
 	address := FreeAddress()
 	args := []string{Binary, "run", "--node-name", n.Name, "--kubelet-dir", n.Dir, "--kubeconfig", kubeconfig, "--listen-address", address}
-	return LaunchAgent(n.T, address, append(args, flags...)...)
+	return LaunchAgent(n.T, address, slices.Concat(wrapper, args, flags)...)
+}
+
+// StartAgentAs is StartAgent for an agent that knows itself to be a pod, as the chart's does.
+func (n *Node) StartAgentAs(pod *corev1.Pod, kubeconfig string, flags ...string) *Agent {
+	n.T.Helper()
+	Check(n.T, os.MkdirAll(n.Dir+"/pods/"+string(pod.UID), 0o755))
+	a := n.launchAgent([]string{"env", "POD_UID=" + string(pod.UID)}, kubeconfig, flags)
+	a.AwaitReady()
+	return a
 }
 
 // StartAgent is LaunchAgent, and waits for the agent to be ready.
@@ -92,14 +110,18 @@ func Fetch(url string) (status int, body string) {
 	return response.StatusCode, string(text)
 }
 
-// Metric sums the series of a metric whose labels contain each of the texts.
+// Metric sums the series of a metric whose labels contain each of the texts. If there is
+// no such series, or no agent, the result is NaN: not equal to, above or below any number.
 func (a *Agent) Metric(name string, labels ...string) float64 {
-	_, text := a.Get("/metrics")
-	return SumMetric(text, name, labels...)
+	_, page := a.Get("/metrics")
+	if sum, found := FindMetric(page, name, labels...); found {
+		return sum
+	}
+	return math.NaN()
 }
 
-// SumMetric is Metric for a page that has been fetched.
-func SumMetric(page, name string, labels ...string) (sum float64) {
+// FindMetric is Metric for a page that has been fetched.
+func FindMetric(page, name string, labels ...string) (sum float64, found bool) {
 	for line := range strings.Lines(page) {
 		matches := strings.HasPrefix(line, name+" ") || strings.HasPrefix(line, name+"{")
 		for _, label := range labels {
@@ -107,19 +129,37 @@ func SumMetric(page, name string, labels ...string) (sum float64) {
 		}
 		if matches {
 			value, _ := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' '):]), 64)
-			sum += value
+			sum, found = sum+value, true
 		}
 	}
+	return sum, found
+}
+
+// SumMetric is FindMetric for series that appear only with their first count. It cannot show that a metric is zero.
+func SumMetric(page, name string, labels ...string) float64 {
+	sum, _ := FindMetric(page, name, labels...)
 	return sum
 }
 
-// AwaitMetric waits for Metric to have a value.
+// AwaitMetric waits for Metric to have a value. A series that is missing is not zero.
 func (a *Agent) AwaitMetric(want float64, name string, labels ...string) {
 	a.t.Helper()
-	Eventually(a.t, fmt.Sprintf("%s%v to be %v", name, labels, want), func() bool { return a.Metric(name, labels...) == want })
+	got := want
+	defer func() {
+		if got != want {
+			a.t.Logf("%s%v was last %v (NaN is a missing series)", name, labels, got)
+		}
+	}()
+	Eventually(a.t, fmt.Sprintf("%s%v to be %v", name, labels, want), func() bool {
+		if a.Exited() {
+			a.t.Fatalf("the agent exited:\n%s", a.Output())
+		}
+		got = a.Metric(name, labels...)
+		return got == want
+	})
 }
 
-// AwaitConnections waits until that many connections are in a state.
+// AwaitConnections waits until that many connections are in a state. There are no series until the agent has seen a mount.
 func (a *Agent) AwaitConnections(count int, state string) {
 	a.t.Helper()
 	a.AwaitMetric(float64(count), "fusewatch_connections", `state="`+state+`"`)

@@ -107,8 +107,21 @@ func (n *Node) PendingPod(options ...PodOption) *corev1.Pod {
 func (n *Node) Pod(options ...PodOption) *corev1.Pod {
 	n.T.Helper()
 	pod := n.PendingPod(options...)
-	n.Do(n.T, http.MethodPatch, PathOf(pod)+"/status", `{"status":{"phase":"Running","conditions":[{"type":"Ready","status":"True"}]}}`)
+	n.MarkRunning(pod)
 	return pod
+}
+
+// MarkRunning reports a pod as Running and Ready.
+func (n *Node) MarkRunning(pod *corev1.Pod) {
+	n.T.Helper()
+	n.Do(n.T, http.MethodPatch, PathOf(pod)+"/status", `{"status":{"phase":"Running","conditions":[{"type":"Ready","status":"True"}]}}`)
+}
+
+// MarkStopped reports that a terminating pod's container has stopped, which kubelet does before it unmounts anything.
+func (n *Node) MarkStopped(pod *corev1.Pod) {
+	n.T.Helper()
+	n.Do(n.T, http.MethodPatch, PathOf(pod)+"/status", `{"status":{"phase":"Failed","conditions":[{"type":"Ready","status":"False"}],`+
+		`"containerStatuses":[{"name":"app","image":"app","state":{"terminated":{"exitCode":143}}}]}}`)
 }
 
 // Remove takes a pod out of the API at once, as kubelet does once it has stopped.
@@ -206,6 +219,14 @@ func (n *Node) StartPlugin(driver string, flags ...string) *Process {
 	plugin := Start(n.T, append([]string{"fixture", "csi", "-kubelet-dir", n.Dir, "-name", driver}, flags...)...)
 	plugin.Await("ready")
 	return plugin
+}
+
+// StartRegistrar starts a registrar, which outlives its plugin as one in a container of its own does.
+func (n *Node) StartRegistrar(driver string) *Process {
+	n.T.Helper()
+	registrar := Start(n.T, "fixture", "registrar", "-kubelet-dir", n.Dir, "-name", driver)
+	registrar.Await("ready")
+	return registrar
 }
 
 // StartContainer starts a process in a pod's cgroup and in a root of its own, with one path of the host bound at another.

@@ -65,6 +65,7 @@ func TestTheConfigurationReloadsLive(t *testing.T) {
 	pod := s.Pod()
 	s.Serve(pod).Kill()
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FuseDryRun")
+	agent.AwaitMetric(1, "fusewatch_config_valid")
 
 	for _, bad := range []string{"dryRun: maybe", strings.Repeat("#", 1<<20+1)} {
 		s.configFlag(bad)

@@ -22,6 +22,7 @@ func TestFanotifySeesADaemonOnTheHostDie(t *testing.T) {
 	daemon := s.Serve(pod)
 	s.Serve(bystander)
 	agent.AwaitConnections(2, "healthy")
+	agent.AwaitMetric(1, "fusewatch_trigger_live", "fanotify")
 
 	daemon.Kill()
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodDeleted", rig.Direct, "is dead", "seen by fanotify")
@@ -168,6 +169,7 @@ func TestADaemonThatIsAliveIsOnlyReported(t *testing.T) {
 			c.begin(daemon)
 			s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountUnhealthy", "is "+c.state)
 			agent.AwaitConnections(1, c.state)
+			agent.AwaitMetric(1, "fusewatch_pods_affected", "NotDead")
 
 			c.finish(daemon)
 			agent.AwaitConnections(1, "healthy")

@@ -6,10 +6,13 @@ package node
 
 import (
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -61,24 +64,56 @@ func (s *scene) configFlag(text string) string {
 	return "--config=" + s.Dir + "/config.yaml"
 }
 
-// settle heals a pod of its own, which shows that the agent works and has seen all that came before.
-func (s *scene) settle() {
+// canary is in the names of the pod, the volume and the driver that catchUp uses.
+const canary = "canary"
+
+// catchUp breaks a pod of its own and waits for its Event. That shows that the agent works, has
+// seen all that came before, and has written its earlier Events, which leave its queue in order.
+func (s *scene) catchUp() {
 	s.t.Helper()
-	pod := s.Pod()
-	s.Serve(pod).Kill()
-	s.AwaitDeleted(pod)
-	rig.Eventually(s.t, "its Event", func() bool { return len(s.Events(s.t, s.Namespace, pod.UID)) > 0 })
+	pod := s.Pod(named(rig.Unique(canary)))
+	daemon := rig.Serve(s.t, nil, s.VolumePath(pod, canary+".fixture.test", pod.Name))
+	daemon.Kill()
+	rig.Eventually(s.t, "the agent to deal with "+pod.Name, func() bool {
+		return len(s.events(pod.UID, "FusePodDeleted", "FusePodEvicted", "FuseDryRun")) > 0
+	})
+	s.finish(pod, daemon.Path)
 }
 
-// untouched checks that the agent has sent no request that names one of the pods.
+// longestPause outlasts each pause that the agent makes before it acts: 50 ms to survey containers,
+// 3 s for a bare staging path, 3 s before it clears a mount, and 5 s for an ordinary unstage.
+const longestPause = 6 * time.Second
+
+// settle returns once the agent has done all that it is going to do about what came before.
+// A pause shows nowhere outside the agent, so that part takes a clock.
+func (s *scene) settle() {
+	s.t.Helper()
+	s.catchUp()
+	time.Sleep(longestPause)
+	s.catchUp()
+}
+
+// finish does what kubelet does with a deleted pod whose containers have stopped.
+func (s *scene) finish(pod *corev1.Pod, volumePath string) {
+	s.t.Helper()
+	rig.TearDown(s.t, volumePath)
+	s.Remove(pod)
+}
+
+// untouched checks that the agent has sent no request, but for a trial, that names one of the pods.
 func (s *scene) untouched(pods ...*corev1.Pod) {
 	s.t.Helper()
 	for _, pod := range pods {
-		sent := s.proxy.Requests.Where(func(r rig.Request) bool { return strings.HasPrefix(r.Path+"/", rig.PathOf(pod)+"/") })
+		sent := s.proxy.Requests.Where(func(r rig.Request) bool { return !r.Trial && r.Names(rig.PathOf(pod)) })
 		if len(sent) > 0 {
 			s.t.Errorf("the agent sent %v for pod %s", sent, pod.Name)
 		}
 	}
+}
+
+// attempts counts the agent's requests to remove a pod, trials too.
+func (s *scene) attempts(pod *corev1.Pod) int {
+	return len(s.proxy.Requests.Where(func(r rig.Request) bool { return r.Removes() && r.Names(rig.PathOf(pod)) }))
 }
 
 // ignored is untouched, and with no Event either.
@@ -87,6 +122,20 @@ func (s *scene) ignored(pods ...*corev1.Pod) {
 	s.untouched(pods...)
 	for _, pod := range pods {
 		s.wantEvents(pod, 0)
+	}
+}
+
+// events returns the Events about an object that have one of the reasons.
+func (s *scene) events(about types.UID, reasons ...string) []corev1.Event {
+	s.t.Helper()
+	return slices.DeleteFunc(s.Events(s.t, s.Namespace, about), func(e corev1.Event) bool { return !slices.Contains(reasons, e.Reason) })
+}
+
+// warned waits for an Event, which must be a Warning.
+func (s *scene) warned(about types.UID, reason string, texts ...string) {
+	s.t.Helper()
+	if event := s.AwaitEvent(s.t, s.Namespace, about, reason, texts...); event.Type != corev1.EventTypeWarning {
+		s.t.Errorf("%s is of type %s", reason, event.Type)
 	}
 }
 
@@ -109,6 +158,19 @@ func (s *scene) spared(pod *corev1.Pod, reason string, texts ...string) {
 	s.t.Helper()
 	s.AwaitEvent(s.t, s.Namespace, pod.UID, "FusePodSpared", append(texts, "["+reason+"]")...)
 }
+
+func named(name string) rig.PodOption { return func(p *corev1.Pod) { p.Name = name } }
+
+// siblingOf makes a pod one of another's workload, as its replacement is.
+func siblingOf(pod *corev1.Pod) rig.PodOption {
+	return func(p *corev1.Pod) { p.OwnerReferences = pod.OwnerReferences }
+}
+
+func toleratesAll(p *corev1.Pod) {
+	p.Spec.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}}
+}
+
+func ownerOf(pod *corev1.Pod) types.UID { return pod.OwnerReferences[0].UID }
 
 func contains(t *testing.T, text string, wanted ...string) {
 	t.Helper()

@@ -17,12 +17,12 @@ func TestTheDashboardAlertsAndReferenceFitARealAgent(t *testing.T) {
 	prometheus := rig.StartPrometheus(t, agent.Address)
 	owner := rig.OwnedBy("apps/v1", "ReplicaSet", s.Name)
 	healed, spared := s.Pod(owner), s.Pod(bare)
-	first, second := s.Serve(healed), s.Serve(spared)
+	first, second := s.serveData(healed), s.Serve(spared)
 	rig.Eventually(t, "a scrape", func() bool { return prometheus.Series("fusewatch_deaths_total") > 0 })
 	first.Kill()
 	second.Kill()
 	s.AwaitDeleted(healed)
-	s.Serve(s.Pod(owner))
+	s.serveData(s.Pod(owner))
 	prometheus.AwaitAlert("FusewatchNeedsPerson")
 
 	dashboard := rig.Decode[struct {

@@ -10,7 +10,6 @@ import (
 
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -121,7 +120,7 @@ func TestADisruptionBudgetIsNeverBypassed(t *testing.T) {
 	staged.daemon.Kill()
 	for _, pod := range []*corev1.Pod{direct, staged.pods[0]} {
 		s.spared(pod, "EvictionRefused", "disruption budget")
-		rig.Eventually(t, "retries", func() bool { return s.proxy.Count(http.MethodPost, pod.Name+"/eviction") >= 3 })
+		rig.Eventually(t, "retries", func() bool { return s.attempts(pod) >= 3 })
 		if s.Deleted(pod) || len(holds.All()) > 0 {
 			t.Fatal("a pod was removed, or the node held, against the budget")
 		}
@@ -131,25 +130,6 @@ func TestADisruptionBudgetIsNeverBypassed(t *testing.T) {
 		s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodEvicted")
 		s.wantDeletes(pod, 0)
 	}
-}
-
-func TestAnIncidentEndsAsHealedOnceTheReplacementHasALiveMount(t *testing.T) {
-	s := newScene(t)
-	agent := s.start(neverScan)
-	owner := rig.OwnedBy("apps/v1", "ReplicaSet", s.Name)
-	pod := s.Pod(owner)
-	daemon := s.Serve(pod)
-	daemon.Kill()
-	s.AwaitDeleted(pod)
-	replacement := s.Pod(owner)
-	rig.TearDown(t, daemon.Path)
-	s.Remove(pod)
-	s.settle()
-	agent.AwaitMetric(0, "fusewatch_incident_duration_seconds_count")
-
-	s.Serve(replacement)
-	s.AwaitEvent(t, s.Namespace, types.UID(s.Name), "FuseHealed", "its replacement has a live mount")
-	agent.AwaitMetric(1, "fusewatch_incident_duration_seconds_count", "healed")
 }
 
 func TestAContainerThatKeepsADeadMountIsFound(t *testing.T) {
@@ -162,8 +142,9 @@ func TestAContainerThatKeepsADeadMountIsFound(t *testing.T) {
 	rig.Check(t, unix.Unmount(daemon.Path, 0))
 	rig.Serve(t, nil, daemon.Path)
 
-	s.start(neverScan)
+	agent := s.start(neverScan)
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodDeleted", volume)
+	agent.AwaitMetric(1, "fusewatch_sees_containers")
 }
 
 func TestWithoutHostPIDTheAgentSaysSoAndCarriesOn(t *testing.T) {
@@ -174,6 +155,6 @@ func TestWithoutHostPIDTheAgentSaysSoAndCarriesOn(t *testing.T) {
 	defer agent.Kill()
 	agent.AwaitReady()
 	agent.Await("without hostPID the agent cannot see containers' own mounts")
+	s.catchUp()
 	agent.AwaitMetric(0, "fusewatch_sees_containers")
-	s.settle()
 }

@@ -44,11 +44,14 @@ func TestOrdinaryLifeGoesUnremarked(t *testing.T) {
 	s.Remove(stopping)
 	agent.AwaitConnections(0, "dead")
 
-	if logged := agent.Lines.All()[atStart:]; len(logged) > 0 {
-		t.Errorf("the agent logged %q", logged)
-	}
-	agent.AwaitMetric(0, "fusewatch_deaths_total")
 	s.settle()
+	for _, line := range agent.Lines.All()[atStart:] {
+		if !strings.Contains(line, canary) {
+			t.Errorf("the agent logged %s", line)
+		}
+	}
+	agent.AwaitMetric(2, "fusewatch_deaths_total", canary)
+	agent.AwaitMetric(0, "fusewatch_deaths_total", rig.Direct)
 	s.ignored(unmounted, starting, stopping, empty)
 }
 
@@ -76,7 +79,7 @@ func TestPodsThatWouldNotComeBackAreReported(t *testing.T) {
 		rig.Bind(t, daemon.Path, s.VolumePath(pod, rig.Direct, "data"))
 	}
 	reasons[static] = "StaticPod"
-	s.settle()
+	s.catchUp()
 
 	daemon.Kill()
 	s.AwaitDeleted(optedIn)
@@ -124,9 +127,7 @@ func TestALaggingInformerHarmsNoPod(t *testing.T) {
 				resume := s.proxy.PauseWatches()
 				survivor := change(s, pod)
 				daemon.Kill()
-				rig.Eventually(t, "a second attempt", func() bool {
-					return s.proxy.Count(http.MethodDelete, pod.Name)+s.proxy.Count(http.MethodPost, "/eviction") > 1
-				})
+				rig.Eventually(t, "a second attempt", func() bool { return s.attempts(pod) > 1 })
 				resume()
 				s.settle()
 				if s.Deleted(survivor) {
@@ -214,6 +215,7 @@ func TestAConnectionThatKubeletDoesNotUseIsIgnored(t *testing.T) {
 	atStart := len(agent.Lines.All())
 	daemon := rig.Serve(t, nil, s.Dir+"/plugins/other/mount")
 	daemon.Kill()
+	s.Serve(s.Pod())
 	s.settle()
 	agent.AwaitMetric(1, "fusewatch_connections")
 	if slices.ContainsFunc(agent.Lines.All()[atStart:], func(line string) bool { return !strings.Contains(line, "FusePodDeleted") }) {

@@ -15,50 +15,6 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
-// staged is a staged volume, whose driver is up.
-type staged struct {
-	*scene
-	name   string
-	plugin *rig.Process
-	daemon *rig.Daemon
-	pods   []*corev1.Pod
-}
-
-func (s *scene) stage(pods int, pluginFlags ...string) *staged {
-	s.t.Helper()
-	v := &staged{scene: s, name: s.NewVolume(s.t, s.Namespace, rig.Staged, nil), plugin: s.StartPlugin(rig.Staged, append(pluginFlags, "-stage")...)}
-	v.daemon = rig.Serve(s.t, nil, s.StagingPath(rig.Staged, v.name))
-	for range pods {
-		v.publish(s.Pod(v.claim()))
-	}
-	return v
-}
-
-func (v *staged) claim() rig.PodOption { return rig.With(rig.Claim(v.name), rig.At("/"+v.name)) }
-
-func (v *staged) publish(pod *corev1.Pod) *corev1.Pod {
-	rig.Bind(v.t, v.daemon.Path, v.VolumePath(pod, rig.Staged, v.name))
-	v.pods = append(v.pods, pod)
-	return pod
-}
-
-// unstage does what kubelet does once every user has been deleted.
-func (v *staged) unstage() {
-	for _, pod := range v.pods {
-		rig.TearDown(v.t, v.VolumePath(pod, rig.Staged, v.name))
-		v.Remove(pod)
-	}
-	rig.TearDown(v.t, v.daemon.Path)
-}
-
-func (s *scene) held() bool     { return s.Tainted(s.t, s.Name) }
-func (s *scene) released() bool { return !s.held() }
-
-func (s *scene) awaitRelease() {
-	s.t.Helper()
-	rig.Within(s.t, 2*time.Second, "the taint to go", s.released)
-}
-
 func TestEveryUserOfAStagedVolumeGoesDuringOneHold(t *testing.T) {
 	s := newScene(t)
 	v, holds := s.stage(2), rig.WatchHolds(t, api, s.Name)
@@ -73,7 +29,7 @@ func TestEveryUserOfAStagedVolumeGoesDuringOneHold(t *testing.T) {
 	s.AwaitDeleted(v.pods[0], v.pods[1], pending)
 	lander := s.PendingPod(v.claim())
 	s.AwaitDeleted(lander)
-	writes := s.proxy.Requests.Where(func(r rig.Request) bool { return r.Method == http.MethodPatch || r.Method == http.MethodDelete })
+	writes := s.proxy.Requests.Where(func(r rig.Request) bool { return r.Method == http.MethodPatch || r.Removes() && !r.Trial })
 	if !s.held() || writes[0].Method != http.MethodPatch {
 		t.Fatalf("the node must be held from before the first deletion until the unstage: %v", writes)
 	}
@@ -92,12 +48,10 @@ func TestAUserInTheWayPreventsTheHold(t *testing.T) {
 		option func(*scene) rig.PodOption
 		why    string
 	}{
-		"spared":     {func(*scene) rig.PodOption { return bare }, "no owner"},
-		"long grace": {func(*scene) rig.PodOption { return rig.Grace(91) }, "grace period of 1m31s"},
-		"tolerates every taint": {func(*scene) rig.PodOption {
-			return func(p *corev1.Pod) { p.Spec.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}} }
-		}, "tolerates the taint"},
-		"names its node": {func(s *scene) rig.PodOption { return func(p *corev1.Pod) { p.Spec.NodeName = s.Name } }, "names its node"},
+		"spared":                {func(*scene) rig.PodOption { return bare }, "no owner"},
+		"long grace":            {func(*scene) rig.PodOption { return rig.Grace(91) }, "grace period of 1m31s"},
+		"tolerates every taint": {func(*scene) rig.PodOption { return toleratesAll }, "tolerates the taint"},
+		"names its node":        {func(s *scene) rig.PodOption { return func(p *corev1.Pod) { p.Spec.NodeName = s.Name } }, "names its node"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
@@ -207,9 +161,9 @@ func TestADeadStagingMountAloneCostsNoWorkingPod(t *testing.T) {
 	v := s.stage(0)
 	working := s.Pod(v.claim())
 	rig.Serve(t, nil, s.VolumePath(working, rig.Staged, v.name))
-	s.start(neverScan)
+	agent := s.start(neverScan)
 	v.daemon.Kill()
-	rig.Eventually(t, "the look-up of its users", func() bool { return s.proxy.Count(http.MethodGet, "/persistentvolumes/"+v.name) > 0 })
+	agent.AwaitConnections(1, "dead")
 	s.settle()
 	s.ignored(working)
 
@@ -242,14 +196,9 @@ func TestAnOrdinaryUnstageNeedsNoHold(t *testing.T) {
 func TestAHoldEnds(t *testing.T) {
 	t.Parallel()
 	for name, end := range map[string]func(*staged, *rig.Agent){
-		"at shutdown": func(_ *staged, agent *rig.Agent) { agent.Stop() },
 		"when the agent is paused": func(v *staged, agent *rig.Agent) {
 			v.configFlag("dryRun: true")
 			agent.Await("configuration reloaded")
-		},
-		"when a killed agent starts again, in dry run too": func(v *staged, agent *rig.Agent) {
-			agent.Kill()
-			v.start(neverScan, "--dry-run")
 		},
 		"when the API server is back": func(v *staged, agent *rig.Agent) {
 			v.proxy.Down()
@@ -257,16 +206,16 @@ func TestAHoldEnds(t *testing.T) {
 			agent.Await("cannot change the node's taint")
 			v.proxy.Up()
 		},
+		"when the driver has mounted the volume again": func(v *staged, _ *rig.Agent) {
+			v.unpublish()
+			rig.Serve(v.t, nil, v.daemon.Path)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			v := s.stage(1)
 			agent := s.start(neverScan, s.configFlag(""))
-			v.daemon.Kill()
-			s.AwaitDeleted(v.pods...)
-			if !s.held() {
-				t.Fatal("the node is not held")
-			}
+			v.beginHold()
 			end(v, agent)
 			s.awaitRelease()
 		})

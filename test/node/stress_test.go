@@ -60,6 +60,7 @@ func TestANewConnectionWithADeadOnesNumberIsLeftAlone(t *testing.T) {
 		dead := s.Serve(first)
 		dead.Kill()
 		s.spared(first, "Annotated")
+		agent.AwaitConnections(1, "dead")
 		rig.TearDown(t, dead.Path)
 		fresh := rig.Serve(t, nil, path)
 		if fresh.Device == dead.Device {

@@ -1,0 +1,141 @@
+//go:build rig
+
+package node
+
+import (
+	"net/http"
+	"strconv"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// agentPod makes a pod of the agents' DaemonSet.
+func (s *scene) agentPod() *corev1.Pod {
+	return s.Pod(rig.OwnedBy("apps/v1", "DaemonSet", "fusewatch"), toleratesAll)
+}
+
+// terminate deletes an agent's pod, and stops the agent as kubelet then does.
+func (s *scene) terminate(pod *corev1.Pod, agent *rig.Agent) {
+	s.t.Helper()
+	s.Do(s.t, http.MethodDelete, rig.PathOf(pod), nil)
+	agent.Stop()
+}
+
+func TestAHoldOutlivesItsAgent(t *testing.T) {
+	t.Parallel()
+	for name, handOver := range map[string]func(s *scene, pod *corev1.Pod, agent *rig.Agent){
+		"which is stopped": func(s *scene, pod *corev1.Pod, agent *rig.Agent) {
+			agent.Stop()
+			s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan)
+		},
+		"which is killed": func(s *scene, pod *corev1.Pod, agent *rig.Agent) {
+			agent.Kill()
+			s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan)
+		},
+		"which is upgraded with a surge": func(s *scene, pod *corev1.Pod, agent *rig.Agent) {
+			s.StartAgentAs(s.agentPod(), s.proxy.Kubeconfig, neverScan)
+			s.terminate(pod, agent)
+		},
+		"whose successor has yet to start": func(s *scene, pod *corev1.Pod, agent *rig.Agent) {
+			successor := s.PendingPod(siblingOf(pod), toleratesAll)
+			s.terminate(pod, agent)
+			s.StartAgentAs(successor, s.proxy.Kubeconfig, neverScan)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v, wantHolds, pod := s.stage(2), s.countHolds(), s.agentPod()
+			s.forbidRemovalsWithoutTaint()
+			agent := s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan)
+			v.beginHold()
+			deadline := s.taintValue()
+
+			handOver(s, pod, agent)
+			s.settle()
+			if now := s.taintValue(); now != deadline {
+				t.Errorf("the deadline went from %q to %q", deadline, now)
+			}
+			s.AwaitDeleted(v.user())
+			v.unstage()
+			s.awaitRelease()
+			wantHolds(1)
+			for _, user := range v.pods[:2] {
+				s.wantDeletes(user, 1)
+			}
+		})
+	}
+}
+
+func TestANewAgentEndsAHoldAtItsDeadline(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	v.daemon.Kill()
+	s.Do(t, http.MethodDelete, rig.PathOf(v.pods[0]), nil)
+	value := deadlineIn(15 * time.Second)
+	s.taint(value)
+	s.start(neverScan)
+	rig.Within(t, 25*time.Second, "the taint to go", s.released)
+	if deadline, _ := strconv.ParseInt(value, 10, 64); time.Now().Unix() < deadline {
+		t.Errorf("the taint went %d s early", deadline-time.Now().Unix())
+	}
+}
+
+func TestTwoAgentsShareOneHold(t *testing.T) {
+	s := newScene(t)
+	v, wantHolds := s.stage(3), s.countHolds()
+	s.forbidRemovalsWithoutTaint()
+	first, second := s.start(neverScan), s.start(neverScan)
+	v.beginHold()
+	s.settle()
+	// Both may ask, but the precondition lets only one of them delete.
+	if deleted := first.Metric("fusewatch_actions_total", rig.Staged) + second.Metric("fusewatch_actions_total", rig.Staged); deleted != 3 {
+		t.Errorf("the agents made %v deletions of 3 pods", deleted)
+	}
+	v.unstage()
+	s.awaitRelease()
+	s.catchUp()
+	wantHolds(1)
+}
+
+func TestAnUninstallLeavesNoTaint(t *testing.T) {
+	s := newScene(t)
+	v, pod := s.stage(1), s.agentPod()
+	agent := s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan)
+	v.beginHold()
+	s.terminate(pod, agent)
+	if s.held() {
+		t.Error("the node is still held")
+	}
+}
+
+func TestAnAgentInDryRunEndsAnothersHoldOnlyOnceItHasServed(t *testing.T) {
+	t.Parallel()
+	for name, end := range map[string]func(*staged){
+		"the volume is unstaged": func(v *staged) {
+			v.unstage()
+			v.awaitRelease()
+		},
+		"the deadline has passed": func(v *staged) {
+			v.taint(deadlineIn(-time.Second))
+			rig.Within(v.t, 10*time.Second, "the taint to go", v.released)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v := s.stage(1)
+			agent := s.start(neverScan)
+			v.beginHold()
+			agent.Kill()
+			s.start(neverScan, "--dry-run")
+			s.settle()
+			if !s.held() {
+				t.Fatal("the node is not held")
+			}
+			end(v)
+		})
+	}
+}

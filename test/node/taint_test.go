@@ -1,0 +1,252 @@
+//go:build rig
+
+package node
+
+import (
+	"fmt"
+	"net/http"
+	"strconv"
+	"testing"
+	"time"
+
+	authenticationv1 "k8s.io/api/authentication/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+const (
+	// longSilence outlasts the agent's time-out for a request.
+	longSilence = 15 * time.Second
+	// afterAnOutage allows for a request to time out, and for the pause before the next one.
+	afterAnOutage = 30 * time.Second
+)
+
+func anyRequest(rig.Request) bool { return true }
+
+func deadlineIn(d time.Duration) string { return fmt.Sprint(time.Now().Add(d).Unix()) }
+
+func TestTheTaintCarriesTheHoldsDeadline(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	v.user(rig.Grace(50))
+	s.start(neverScan)
+	earliest := time.Now().Unix() + 50 + 30
+	v.beginHold()
+	latest := time.Now().Unix() + 50 + 30 + 1
+	if deadline, err := strconv.ParseInt(s.taintValue(), 10, 64); err != nil || deadline < earliest || deadline > latest {
+		t.Errorf("the taint's value is %q, want %d to %d", s.taintValue(), earliest, latest)
+	}
+}
+
+// After a reboot, the agent can start before the node's route to the API server works.
+func TestATaintFromBeforeARebootGoesOnceTheAPIServerAnswers(t *testing.T) {
+	t.Parallel()
+	silence := func(s *scene) {
+		s.proxy.Fail(anyRequest, rig.NoAnswer())
+		s.LaunchAgent(s.proxy.Kubeconfig, neverScan)
+		rig.Throughout(s.t, longSilence, "the agent cannot reach its node", s.held)
+	}
+	failure := func(s *scene) {
+		s.proxy.Fail(anyRequest, rig.Refusal(http.StatusServiceUnavailable))
+		s.LaunchAgent(s.proxy.Kubeconfig, neverScan)
+		rig.Eventually(s.t, "a second try to read the node", func() bool { return s.proxy.Count(http.MethodGet, s.nodePath()) >= 2 })
+	}
+	noValue := func() string { return "" }
+	expired := func() string { return deadlineIn(-time.Hour) }
+	for name, c := range map[string]struct {
+		value  func() string
+		outage func(*scene)
+	}{
+		"it has no value, and requests get no answer": {noValue, silence},
+		"it has no value, and requests fail":          {noValue, failure},
+		"it has expired, and requests get no answer":  {expired, silence},
+		"it has expired, and requests fail":           {expired, failure},
+		"it has time left":                            {func() string { return deadlineIn(2 * time.Minute) }, failure},
+		"its value is no deadline":                    {func() string { return "true" }, failure},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			s.taint(c.value())
+			c.outage(s)
+			s.proxy.Restore()
+			rig.Within(t, afterAnOutage, "the taint to go", s.released)
+		})
+	}
+}
+
+func TestATaintWithNoValueStaysWhileAStagedVolumeIsBroken(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	v.daemon.Kill()
+	s.taint("")
+	s.Do(t, http.MethodDelete, rig.PathOf(v.pods[0]), nil)
+	wantHolds := s.countHolds()
+	s.start(neverScan)
+	s.settle()
+	if !s.held() {
+		t.Fatal("the node is not held")
+	}
+	v.unstage()
+	s.awaitRelease()
+	wantHolds(1)
+}
+
+func TestTheTaintGoesAfterTheAPIServerWasSilentDuringAHold(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	s.start(neverScan)
+	v.beginHold()
+	s.proxy.Fail(anyRequest, rig.NoAnswer())
+	v.unstage()
+	rig.Throughout(t, longSilence, "the agent cannot reach its node", s.held)
+	s.proxy.Restore()
+	rig.Within(t, afterAnOutage, "the taint to go", s.released)
+}
+
+func TestNoUserIsDeletedUntilTheTaintIsReallyOn(t *testing.T) {
+	t.Parallel()
+	for name, fault := range map[string]rig.Fault{
+		"the write gets no answer":           rig.NoAnswer(),
+		"the write says OK and does nothing": rig.EmptyOK(),
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v := s.stage(2)
+			s.forbidRemovalsWithoutTaint()
+			s.proxy.Fail(s.writesNode, fault)
+			s.start(neverScan)
+			v.daemon.Kill()
+			rig.Eventually(t, "a second write, or a deletion", func() bool {
+				return s.proxy.Count(http.MethodPatch, s.nodePath()) >= 2 || s.Deleted(v.pods[0])
+			})
+			s.untouched(v.pods...)
+
+			s.proxy.Restore()
+			v.awaitHold()
+			v.unstage()
+			s.awaitRelease()
+		})
+	}
+}
+
+func TestARestageSucceedsOverAPoorConnection(t *testing.T) {
+	t.Parallel()
+	for name, disturb := range map[string]func(*scene){
+		"every request is slow":                     func(s *scene) { s.proxy.Fail(anyRequest, rig.Latency(time.Second)) },
+		"the answers to the node's writes are lost": func(s *scene) { s.proxy.Fail(s.writesNode, rig.LostAnswer()) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v, wantHolds := s.stage(2), s.countHolds()
+			s.forbidRemovalsWithoutTaint()
+			s.start(neverScan)
+			disturb(s)
+			v.beginHold()
+			v.unstage()
+			rig.Within(t, afterAnOutage, "the taint to go", s.released)
+			s.proxy.Restore()
+			s.catchUp()
+			wantHolds(1)
+			for _, pod := range v.pods {
+				s.wantDeletes(pod, 1)
+			}
+		})
+	}
+}
+
+func TestATaintThatIsCommittedLate(t *testing.T) {
+	t.Parallel()
+	giveUpOnAWrite := func(s *scene) *staged {
+		v := s.stage(1)
+		s.forbidRemovalsWithoutTaint()
+		s.proxy.Fail(s.writesNode, rig.LateCommit())
+		s.start(neverScan)
+		v.daemon.Kill()
+		rig.Eventually(s.t, "the agent to give up on a write", func() bool { return s.proxy.LateWrites() > 0 })
+		return v
+	}
+	t.Run("serves the hold that it was meant for", func(t *testing.T) {
+		s := newScene(t)
+		v := giveUpOnAWrite(s)
+		if statuses := s.proxy.CommitLateWrites(); statuses[0] != http.StatusOK {
+			t.Fatalf("the late writes got %v", statuses)
+		}
+		s.proxy.Restore()
+		v.awaitHold()
+		v.unstage()
+		s.awaitRelease()
+	})
+	t.Run("goes if its hold is over", func(t *testing.T) {
+		s := newScene(t)
+		giveUpOnAWrite(s).unstage()
+		s.catchUp()
+		s.proxy.Restore()
+		s.settle()
+		t.Logf("the late writes got %v", s.proxy.CommitLateWrites())
+		rig.Within(t, afterAnOutage, "the taint to go", s.released)
+	})
+}
+
+func TestTheTaintIsTakenOffUntilItIsReallyOff(t *testing.T) {
+	t.Parallel()
+	for name, fault := range map[string]rig.Fault{
+		"the write gets no answer":           rig.NoAnswer(),
+		"the write says OK and does nothing": rig.EmptyOK(),
+		"the write fails":                    rig.Refusal(http.StatusInternalServerError),
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v := s.stage(1)
+			agent := s.start(neverScan)
+			v.beginHold()
+			writes := s.proxy.Count(http.MethodPatch, s.nodePath())
+			s.proxy.Fail(s.writesNode, fault)
+			v.unstage()
+			rig.Within(t, afterAnOutage, "a second write", func() bool { return s.proxy.Count(http.MethodPatch, s.nodePath()) >= writes+2 })
+			if since := agent.Metric("fusewatch_hold_start_timestamp_seconds"); !(since > 0) {
+				t.Errorf("the node has the taint, but the hold's start is %v", since)
+			}
+			s.proxy.Restore()
+			rig.Within(t, afterAnOutage, "the taint to go", s.released)
+			agent.AwaitMetric(0, "fusewatch_hold_start_timestamp_seconds")
+		})
+	}
+}
+
+func TestATaintThatIsRemovedDuringAHoldIsPutBack(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	s.start(neverScan)
+	v.beginHold()
+	s.untaint()
+	rig.Within(t, 10*time.Second, "the taint to be back", s.held)
+	v.unstage()
+	s.awaitRelease()
+}
+
+// An upgrade of the image alone leaves the agent with the role of version 0.1.0.
+func TestAnAgentThatMayNotWatchItsNodeStillRestages(t *testing.T) {
+	s := newScene(t)
+	const rbac = "/apis/rbac.authorization.k8s.io/v1/"
+	s.Do(t, http.MethodPost, rig.In(s.Namespace, "serviceaccounts"), `{"metadata":{"name":"agent"}}`)
+	s.Do(t, http.MethodPost, rbac+"clusterroles", fmt.Sprintf(`{"metadata":{"name":%q},"rules":[
+		{"apiGroups":[""],"resources":["pods"],"verbs":["list","watch","delete"]},
+		{"apiGroups":[""],"resources":["persistentvolumeclaims","persistentvolumes"],"verbs":["get"]},
+		{"apiGroups":[""],"resources":["events"],"verbs":["create"]},
+		{"apiGroups":["batch"],"resources":["jobs"],"verbs":["get"]},
+		{"apiGroups":[""],"resources":["pods/status"],"verbs":["patch"]},
+		{"apiGroups":[""],"resources":["nodes"],"verbs":["get","patch"]}]}`, s.Name))
+	s.Do(t, http.MethodPost, rbac+"clusterrolebindings", fmt.Sprintf(`{"metadata":{"name":%q},"roleRef":{"kind":"ClusterRole","name":%[1]q},
+		"subjects":[{"kind":"ServiceAccount","name":"agent","namespace":%q}]}`, s.Name, s.Namespace))
+	token := rig.Create(t, api, rig.In(s.Namespace, "serviceaccounts/agent/token"), &authenticationv1.TokenRequest{}).Status.Token
+
+	v := s.stage(2)
+	agent := s.StartAgent(rig.WriteKubeconfig(t, api.Host, token), neverScan)
+	v.beginHold()
+	s.AwaitDeleted(s.PendingPod(v.claim()))
+	s.untaint()
+	rig.Within(t, 10*time.Second, "the taint to be back", s.held)
+	v.unstage()
+	s.awaitRelease()
+	agent.AwaitMetric(1, "fusewatch_ready")
+}

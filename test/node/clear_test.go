@@ -1,0 +1,266 @@
+//go:build rig
+
+package node
+
+import (
+	"errors"
+	"net/http"
+	"os"
+	"syscall"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// overdue deletes a pod with a grace period that is over in a second.
+func (s *scene) overdue(pod *corev1.Pod) {
+	s.t.Helper()
+	s.Do(s.t, http.MethodDelete, rig.PathOf(pod)+"?gracePeriodSeconds=1", nil)
+}
+
+func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
+	t.Parallel()
+	for name, kubelet := range map[string]func(*staged){
+		"unstaging fails": func(v *staged) {
+			stop := v.failToUnstage()
+			v.awaitMount(v.daemon.Path, "")
+			// Until kubelet has unstaged the volume, a new pod would get the bare directory.
+			rig.Throughout(v.t, 10*time.Second, "the node is held", v.held)
+			stop()
+			rig.TearDown(v.t, v.daemon.Path)
+			v.awaitRelease()
+		},
+		"unstaging says OK, and kubelet is done with the volume": func(v *staged) {
+			v.awaitMount(v.daemon.Path, "")
+			rig.Within(v.t, 20*time.Second, "the taint to go", v.released)
+			v.wantMount(v.daemon.Path, "")
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v, wantHolds := s.stage(1), s.countHolds()
+			old := v.pods[0]
+			agent := s.start(neverScan)
+			v.beginHold()
+			v.unpublish()
+			kubelet(v)
+			s.AwaitEvent(t, s.Namespace, ownerOf(old), "FuseMountCleared")
+
+			v.mount()
+			replacement := v.user(siblingOf(old))
+			s.AwaitEvent(t, s.Namespace, ownerOf(old), "FuseHealed")
+			s.settle()
+			s.ignored(replacement)
+			s.wantMount(v.daemon.Path, rig.FixtureType)
+			wantHolds(1)
+			agent.AwaitMetric(1, "fusewatch_mount_actions_total", "cleared")
+			agent.AwaitMetric(0, "fusewatch_mount_actions_total", "plugged")
+			agent.AwaitMetric(0, "fusewatch_restage_failures_total")
+		})
+	}
+}
+
+func TestADeadStagingMountWithNoUserIsClearedDuringAHold(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(0)
+	s.start(neverScan)
+	v.daemon.Kill()
+	v.failToUnstage()
+	s.awaitMount(v.daemon.Path, "")
+	if !s.held() {
+		t.Error("the staging path is bare, and the node is not held")
+	}
+	rig.Eventually(t, "an Event about the node", func() bool {
+		query := "events?fieldSelector=reason=FuseMountCleared,involvedObject.kind=Node,involvedObject.name=" + s.Name
+		return len(rig.Get[corev1.EventList](t, api, rig.In("default", query)).Items) > 0
+	})
+	v.unstage()
+	s.awaitRelease()
+}
+
+func TestATerminatingPodsDeadMountIsCleared(t *testing.T) {
+	t.Parallel()
+	target := func(s *scene, pod *corev1.Pod) string { return s.VolumePath(pod, rig.Direct, "data") }
+	inEmptyDir := func(s *scene, pod *corev1.Pod) string {
+		return s.Dir + "/pods/" + string(pod.UID) + "/volumes/kubernetes.io~empty-dir/scratch/remote"
+	}
+	stopped := func(s *scene, pod *corev1.Pod) {
+		s.Do(s.t, http.MethodDelete, rig.PathOf(pod)+"?gracePeriodSeconds=600", nil)
+		s.MarkStopped(pod)
+	}
+	for name, c := range map[string]struct {
+		path func(*scene, *corev1.Pod) string
+		end  func(*scene, *corev1.Pod)
+	}{
+		"its containers have stopped":  {target, stopped},
+		"its grace period is over":     {target, (*scene).overdue},
+		"the mount is in its emptyDir": {inEmptyDir, stopped},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			pod := s.Pod()
+			daemon := rig.Serve(t, nil, c.path(s, pod))
+			agent := s.start(neverScan)
+			c.end(s, pod)
+			daemon.Kill()
+			s.awaitMount(daemon.Path, "")
+			s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountCleared")
+			agent.AwaitMetric(1, "fusewatch_mount_actions_total", "cleared")
+			if !rig.Exists(daemon.Path) {
+				t.Error("the mount point was removed")
+			}
+		})
+	}
+}
+
+func TestADriverThatFailsWithNothingToUnmountIsGivenSomething(t *testing.T) {
+	s := newScene(t)
+	set := rig.OwnedBy("apps/v1", "StatefulSet", "database")
+	pod := s.Pod(set)
+	daemon := s.serveData(pod)
+	s.start(neverScan)
+	daemon.Kill()
+	s.AwaitDeleted(pod)
+	s.MarkStopped(pod)
+
+	s.awaitMount(daemon.Path, "tmpfs")
+	if err := os.WriteFile(daemon.Path+"/file", nil, 0o644); !errors.Is(err, syscall.EROFS) {
+		t.Errorf("a write to the stand-in gave %v", err)
+	}
+	s.finish(pod, daemon.Path)
+	s.serveData(s.Pod(set, named(pod.Name)))
+	s.AwaitEvent(t, s.Namespace, ownerOf(pod), "FuseHealed")
+}
+
+func TestAPodsMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
+	s := newScene(t)
+	pods, daemons := map[string]*corev1.Pod{}, map[string]*rig.Daemon{}
+	for name, options := range map[string][]rig.PodOption{
+		"live": nil, "hung": nil, "failing": nil, "has-a-process": nil, "in-its-grace": nil, "unused": nil,
+		"running": {bare}, "annotated": {rig.Annotated("report")}, "excluded": {labelled("tier", "database")},
+	} {
+		pods[name] = s.Pod(append(options, named(name))...)
+		daemons[name] = rig.Serve(t, nil, s.VolumePath(pods[name], rig.Direct, name))
+	}
+	container := rig.StartContainer(t, pods["has-a-process"], daemons["has-a-process"].Path, "/data")
+	for name, daemon := range daemons {
+		switch name {
+		case "live":
+		case "hung":
+			daemon.Fault("hang")
+		case "failing":
+			daemon.Fault("enotconn")
+		default:
+			daemon.Kill()
+		}
+		switch name {
+		case "running":
+		case "in-its-grace":
+			s.Do(t, http.MethodDelete, rig.PathOf(pods[name])+"?gracePeriodSeconds=600", nil)
+		default:
+			s.overdue(pods[name])
+		}
+	}
+	agent := s.start(append(quickly, s.configFlag("podSelector: tier!=database"))...)
+	agent.AwaitConnections(1, "hung")
+	agent.AwaitConnections(1, "failing")
+
+	s.awaitMount(daemons["unused"].Path, "")
+	s.settle()
+	for name, daemon := range daemons {
+		if name != "unused" {
+			s.wantMount(daemon.Path, rig.FixtureType)
+		}
+	}
+	container.Kill()
+	s.awaitMount(daemons["has-a-process"].Path, "")
+}
+
+func TestAStagingMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
+	s := newScene(t)
+	live, hung, failing, spared, leaving := s.stage(0), s.stageAnother(0), s.stageAnother(0), s.stageAnother(0), s.stageAnother(1)
+	spared.user(bare)
+	agent := s.start(quickly...)
+	hung.daemon.Fault("hang")
+	failing.daemon.Fault("enotconn")
+	agent.AwaitConnections(1, "hung")
+	agent.AwaitConnections(1, "failing")
+	spared.daemon.Kill()
+	leaving.beginHold()
+
+	// A pod that was deleted by force has left the API, but not the node.
+	s.settle()
+	s.Remove(leaving.pods[0])
+	rig.StartContainer(t, leaving.pods[0], rig.TempDir(t), "/scratch")
+	s.settle()
+	for _, v := range []*staged{live, hung, failing, spared, leaving} {
+		s.wantMount(v.daemon.Path, rig.FixtureType)
+	}
+	agent.AwaitMetric(0, "fusewatch_mount_actions_total")
+}
+
+// It runs alone, since another test could take the number.
+func TestANewMountWithADeadOnesPathAndNumberIsNotCleared(t *testing.T) {
+	s := alone(t)
+	agent := s.start(neverScan)
+	var paths []string
+	succeed := func(pod *corev1.Pod, dead *rig.Daemon) {
+		rig.Eventually(t, "the kernel to reuse the number", func() bool {
+			rig.TearDown(t, dead.Path)
+			return s.serveData(pod).Device == dead.Device
+		})
+		paths = append(paths, dead.Path)
+	}
+	doomed := func() (*corev1.Pod, *rig.Daemon) {
+		pod := s.Pod()
+		daemon := s.serveData(pod)
+		s.overdue(pod)
+		daemon.Kill()
+		return pod, daemon
+	}
+
+	cleared, dead := doomed()
+	s.awaitMount(dead.Path, "")
+	agent.AwaitConnections(0, "dead")
+	succeed(cleared, dead)
+
+	// This one changes while the agent is not looking, and is due to be cleared when it looks again.
+	due, dead := doomed()
+	agent.AwaitConnections(1, "dead")
+	agent.Pause()
+	succeed(due, dead)
+	time.Sleep(longestPause)
+	agent.Signal(syscall.SIGCONT)
+
+	s.settle()
+	for _, path := range paths {
+		if !rig.IsFUSE(path) {
+			t.Errorf("the live mount at %s is gone or covered", path)
+		}
+	}
+}
+
+func TestWithClearingOffTheEventGivesTheCommand(t *testing.T) {
+	t.Parallel()
+	for name, config := range map[string]string{"by its own key": "clearDeadMounts: false", "by a dry run": "dryRun: true"} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			pod, unused := s.Pod(rig.Grace(1)), s.stage(0)
+			daemon := s.Serve(pod)
+			agent := s.start(neverScan, s.configFlag(config))
+			daemon.Kill()
+			unused.daemon.Kill()
+			rig.Eventually(t, "a verdict", func() bool { return len(s.events(pod.UID, "FusePodDeleted", "FuseDryRun")) > 0 })
+			s.overdue(pod)
+			s.MarkStopped(pod)
+
+			s.warned(pod.UID, "FusePodStuck", umountCommand(daemon.Path))
+			s.wantMount(daemon.Path, rig.FixtureType)
+			s.wantMount(unused.daemon.Path, rig.FixtureType)
+			agent.AwaitMetric(0, "fusewatch_mount_actions_total")
+		})
+	}
+}

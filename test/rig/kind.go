@@ -23,6 +23,9 @@ import (
 // Repairing is a fixture driver that does not stage, and for which tests configure a wait.
 const Repairing = "repairing.fixture.test"
 
+// Mounter is the DaemonSet that runs the daemons of volumes with the attribute daemon=service.
+const Mounter = "mounter.fixture.test"
+
 // Kind is a kind cluster with the fixture's drivers.
 type Kind struct {
 	*API
@@ -32,7 +35,7 @@ type Kind struct {
 }
 
 const kubeadmPatch = `kind: ClusterConfiguration
-controllerManager: {extraArgs: {leader-elect: "false"}}
+controllerManager: {extraArgs: {leader-elect: "false", pvclaimbinder-sync-period: 1s}}
 scheduler: {extraArgs: {leader-elect: "false"}}
 apiServer:
   extraArgs: {audit-policy-file: /fixture/audit.yaml, audit-log-path: /fixture/audit.log}
@@ -102,24 +105,43 @@ func onInterrupt(f func()) {
 	}()
 }
 
-// The plugins tolerate no taint, like some real drivers' by default.
+// The plugins and the mount service tolerate no taint, like some real drivers' by default.
 func (k *Kind) installDrivers(t T) {
 	t.Helper()
 	drivers := []string{Direct, Staged, Repairing}
 	for _, driver := range drivers {
 		k.Do(t, http.MethodPost, "/apis/storage.k8s.io/v1/csidrivers", fmt.Sprintf(
 			`{"metadata":{"name":%q},"spec":{"attachRequired":false,"fsGroupPolicy":"None","volumeLifecycleModes":["Persistent","Ephemeral"]}}`, driver))
-		template := Template(driver, Privileged("csi", "-name", driver, fmt.Sprint("-stage=", driver == Staged)), With(HostPath("/fixture"), At("/fixture")),
-			With(HostPath("/var/lib/kubelet"), corev1.VolumeMount{MountPath: "/var/lib/kubelet", MountPropagation: new(corev1.MountPropagationBidirectional)}))
-		Create(t, k.API, "/apis/apps/v1/namespaces/kube-system/daemonsets", &appsv1.DaemonSet{
-			ObjectMeta: metav1.ObjectMeta{Name: driver},
-			Spec:       appsv1.DaemonSetSpec{Selector: &metav1.LabelSelector{MatchLabels: template.Labels}, Template: template},
-		})
+		k.deployOnNodes(t, driver, Privileged("csi", "-name", driver, "-register=false", fmt.Sprint("-stage=", driver == Staged)), withRegistrar(driver))
 	}
+	k.deployOnNodes(t, Mounter, Privileged("mounter"))
 	for _, node := range k.Nodes {
 		Eventually(t, "the drivers to register on "+node, func() bool {
 			_, registered, _ := k.Request(http.MethodGet, "/apis/storage.k8s.io/v1/csinodes/"+node, nil)
 			return !slices.ContainsFunc(drivers, func(driver string) bool { return !strings.Contains(string(registered), driver) })
+		})
+	}
+	k.AwaitRollout(t, "kube-system", Mounter)
+}
+
+// deployOnNodes starts a DaemonSet whose mounts under the kubelet directory reach the host.
+func (k *Kind) deployOnNodes(t T, name string, options ...PodOption) {
+	t.Helper()
+	template := Template(name, append(options, With(HostPath("/fixture"), At("/fixture")),
+		With(HostPath("/var/lib/kubelet"), corev1.VolumeMount{MountPath: "/var/lib/kubelet", MountPropagation: new(corev1.MountPropagationBidirectional)}))...)
+	Create(t, k.API, "/apis/apps/v1/namespaces/kube-system/daemonsets", &appsv1.DaemonSet{
+		ObjectMeta: metav1.ObjectMeta{Name: name},
+		Spec:       appsv1.DaemonSetSpec{Selector: &metav1.LabelSelector{MatchLabels: template.Labels}, Template: template},
+	})
+}
+
+func withRegistrar(driver string) PodOption {
+	const registry = "/var/lib/kubelet/plugins_registry"
+	return func(p *corev1.Pod) {
+		p.Spec.Volumes = append(p.Spec.Volumes, corev1.Volume{Name: "registry", VolumeSource: HostPath(registry)})
+		p.Spec.Containers = append(p.Spec.Containers, corev1.Container{
+			Name: "registrar", Image: p.Spec.Containers[0].Image, Args: []string{"registrar", "-name", driver},
+			VolumeMounts: []corev1.VolumeMount{{Name: "registry", MountPath: registry}},
 		})
 	}
 }
@@ -214,9 +236,13 @@ func (k *Kind) Kill(t T, node, volume string) time.Time {
 // Audited is one request of the agents' service account, from the API server's audit log.
 type Audited struct {
 	Verb           string
+	RequestURI     string
 	ObjectRef      struct{ Resource, Subresource, Namespace, Name string }
 	ResponseStatus struct{ Code int }
 }
+
+// Trial reports whether the request was a dry run, which changes nothing.
+func (a Audited) Trial() bool { return strings.Contains(a.RequestURI, "dryRun=All") }
 
 // Audit returns the agents' requests about a namespace, or with "" about anything.
 func (k *Kind) Audit(t T, namespace string) (requests []Audited) {

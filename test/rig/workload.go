@@ -68,6 +68,7 @@ type Scene struct {
 	T               T
 	Namespace, Node string
 	Pods            *Pods
+	staged          Log[string]
 }
 
 // NewScene makes a namespace. At the test's end, its workloads go.
@@ -100,14 +101,18 @@ func (s *Scene) collection(kind string) string {
 	return fmt.Sprintf("/apis/%s/v1/namespaces/%s/%s", filepath.Dir(kind), s.Namespace, filepath.Base(kind))
 }
 
-// Volume makes a volume and its claim. The attributes are names and values in turn.
+// Volume makes a volume and its claim. The attributes are names and values in turn; see test/fixture.
 func (s *Scene) Volume(driver string, attributes ...string) string {
 	s.T.Helper()
 	named := map[string]string{}
 	for pair := range slices.Chunk(attributes, 2) {
 		named[pair[0]] = pair[1]
 	}
-	return s.NewVolume(s.T, s.Namespace, driver, named)
+	volume := s.NewVolume(s.T, s.Namespace, driver, named)
+	if driver == Staged {
+		s.staged.Add(volume)
+	}
+	return volume
 }
 
 // Workload is a controller and its pods.
@@ -177,16 +182,20 @@ func (k *Kind) FirstUse(volume string, pod types.UID) time.Time {
 	return info.ModTime()
 }
 
-// AwaitWorking waits until all replicas are Ready and have read and written the
-// volumes' real contents, and none of them is one of the old pods.
+// Working returns the pods that are Ready and have read and written the volumes' real contents, apart from the old ones.
+func (w *Workload) Working(old []PodHistory, volumes ...string) []PodHistory {
+	return slices.DeleteFunc(w.History(), func(p PodHistory) bool {
+		return p.Ready.IsZero() || !p.Deleted.IsZero() ||
+			slices.ContainsFunc(old, func(o PodHistory) bool { return o.UID == p.UID }) ||
+			slices.ContainsFunc(volumes, func(volume string) bool { return w.FirstUse(volume, p.UID).IsZero() })
+	})
+}
+
+// AwaitWorking waits until all replicas are Working.
 func (w *Workload) AwaitWorking(old []PodHistory, volumes ...string) (working []PodHistory) {
 	w.T.Helper()
 	Eventually(w.T, w.Name+" to read and write through a live mount", func() bool {
-		working = slices.DeleteFunc(w.History(), func(p PodHistory) bool {
-			return p.Ready.IsZero() || !p.Deleted.IsZero() ||
-				slices.ContainsFunc(old, func(o PodHistory) bool { return o.UID == p.UID }) ||
-				slices.ContainsFunc(volumes, func(volume string) bool { return w.FirstUse(volume, p.UID).IsZero() })
-		})
+		working = w.Working(old, volumes...)
 		return len(working) == w.Replicas
 	})
 	return working
@@ -209,10 +218,10 @@ func (s *Scene) Touch(path, text string) {
 	s.Exec(s.T, s.Node, script)
 }
 
-// Deletes counts the agents' DELETE requests for pods in the namespace that were carried out.
+// Deletes counts the agents' DELETE requests for pods in the namespace that were carried out. Trials are not.
 func (s *Scene) Deletes() int {
 	s.T.Helper()
 	return len(slices.DeleteFunc(s.Audit(s.T, s.Namespace), func(a Audited) bool {
-		return a.Verb != "delete" || a.ResponseStatus.Code != http.StatusOK
+		return a.Verb != "delete" || a.Trial() || a.ResponseStatus.Code != http.StatusOK
 	}))
 }

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -27,7 +28,7 @@ func TestVolumesThatAreNotStaged(t *testing.T) {
 		"a repair that reaches the container spares it": containerRepaired,
 		"a repair that misses a subPath does not":       subPathNotRepaired,
 		"replacements whose daemons die are backed off": dyingReplacements,
-		"replacements that inherit the mount are too":   inheritedMount,
+		"an inherited mount gets one more round":        inheritedMount,
 		"a Job that ignores disruptions completes":      tolerantJob,
 		"another Job is reported unless it opts in":     otherJobs,
 		"a Job that succeeds with its sidecar is left":  finishingJob(0),
@@ -141,10 +142,11 @@ func subPathNotRepaired(t *testing.T, s *rig.Scene) {
 	}
 }
 
-// backOff checks that deleting stops after three rounds, and that the workload heals once cure has run.
-func backOff(t *testing.T, w *rig.Workload, volume string, cure func()) {
-	t.Helper()
+func dyingReplacements(t *testing.T, s *rig.Scene) {
+	volume := s.Volume(rig.Direct)
+	w := s.Deployment(1, rig.UsingClaim(volume))
 	first := w.AwaitWorking(nil, volume)[0]
+	s.Touch(volume+"/.fault", "die")
 	w.Kill(t, w.Node, volume)
 	w.AwaitEvent(t, w.Namespace, first.OwnerReferences[0].UID, "FuseBackingOff")
 	rig.Eventually(t, "a round after the pause", func() bool { return w.Deletes() >= 4 && len(w.History()) >= 5 })
@@ -152,29 +154,38 @@ func backOff(t *testing.T, w *rig.Workload, volume string, cure func()) {
 	if pause := history[3].Deleted.Sub(history[2].Deleted); pause.Seconds() < 9 {
 		t.Errorf("the fourth round came %v after the third", pause)
 	}
-	cure()
+	s.Touch(volume+"/.fault", "")
+	awaitCured(w, first, volume)
+}
+
+// awaitCured waits until the newest pod works, and its owner has been told.
+func awaitCured(w *rig.Workload, first rig.PodHistory, volume string) {
+	w.T.Helper()
 	var healed rig.PodHistory
-	rig.Eventually(t, "an Event that says so", func() bool {
+	rig.Eventually(w.T, "an Event that says so", func() bool {
 		healed = w.History()[len(w.History())-1]
 		return !w.FirstUse(volume, healed.UID).IsZero() &&
-			slices.ContainsFunc(w.Events(t, w.Namespace, first.OwnerReferences[0].UID), func(e corev1.Event) bool { return e.Reason == "FuseHealed" })
+			slices.ContainsFunc(w.Events(w.T, w.Namespace, first.OwnerReferences[0].UID), func(e corev1.Event) bool { return e.Reason == "FuseHealed" })
 	})
 	w.AwaitStillWorking(healed, volume)
 }
 
-func dyingReplacements(t *testing.T, s *rig.Scene) {
-	volume := s.Volume(rig.Direct)
-	w := s.Deployment(1, rig.UsingClaim(volume))
-	w.AwaitWorking(nil, volume)
-	s.Touch(volume+"/.fault", "die")
-	backOff(t, w, volume, func() { s.Touch(volume+"/.fault", "") })
-}
-
 func inheritedMount(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Direct, "daemon", "shared")
-	backOff(t, s.Deployment(1, rig.UsingClaim(volume)), volume, func() {
-		s.Exec(t, s.Node, "umount /var/lib/kubelet/plugins/"+rig.Direct+"/"+volume)
-	})
+	w := s.Deployment(1, rig.UsingClaim(volume))
+	first := w.AwaitWorking(nil, volume)[0]
+	s.Kill(t, s.Node, volume)
+	s.AwaitEvent(t, s.Namespace, first.OwnerReferences[0].UID, "FuseBackingOff")
+	rig.Eventually(t, "one more round", func() bool { return len(w.History()) >= 3 })
+	rig.Throughout(t, 15*time.Second, "no third round comes", func() bool { return len(w.History()) == 3 })
+	history := w.History()
+	if pause := history[1].Deleted.Sub(history[0].Deleted); pause.Seconds() < 9 {
+		t.Errorf("the second round came %v after the first", pause)
+	}
+	s.AwaitEvent(t, s.Namespace, first.OwnerReferences[0].UID, "FuseBackingOff", "NotHelping")
+	wantDeletes(t, s, 2)
+	s.Exec(t, s.Node, "umount /var/lib/kubelet/plugins/"+rig.Direct+"/"+volume)
+	awaitCured(w, first, volume)
 }
 
 // untilTold has the app exit with the status that the test writes to VOLUME.exit.

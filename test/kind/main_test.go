@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -45,21 +46,63 @@ func together(t *testing.T, all scenarios) {
 	}
 }
 
+// Each holds a token while a scenario has that node to itself.
+var controlPlaneTaken, workerTaken = make(chan struct{}, 1), make(chan struct{}, 1)
+
 // oneANode runs scenarios that each need a node to themselves.
 func oneANode(t *testing.T, all scenarios) {
 	t.Helper()
-	free := make(chan string, len(cluster.Nodes))
-	for _, node := range cluster.Nodes {
-		free <- node
-	}
+	takeTurns(t, all, controlPlaneTaken)
+}
+
+// onTheWorker is oneANode for scenarios that would disturb the API server on its node.
+func onTheWorker(t *testing.T, all scenarios) {
+	t.Helper()
+	takeTurns(t, all, nil)
+}
+
+func takeTurns(t *testing.T, all scenarios, controlPlane chan struct{}) {
+	t.Helper()
 	for name, scenario := range all {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			node := <-free
-			t.Cleanup(func() { free <- node })
-			scenario(t, cluster.NewScene(t, node))
+			node, taken := cluster.Nodes[0], controlPlane
+			select {
+			case controlPlane <- struct{}{}:
+			case workerTaken <- struct{}{}:
+				node, taken = cluster.Nodes[1], workerTaken
+			}
+			t.Cleanup(func() { <-taken })
+			scenario(t, wholeNode(t, node))
 		})
 	}
+}
+
+// wholeNode returns a scene that leaves its node clean for the next one.
+func wholeNode(t *testing.T, node string) (s *rig.Scene) {
+	t.Helper()
+	began := time.Now()
+	// This runs last, when the scene's pods have gone.
+	t.Cleanup(func() {
+		s.RemoveStagings()
+		if t.Failed() {
+			// A new agent has forgotten the failure, and removes a taint that serves nothing.
+			restartAgent(s)
+		}
+		awaitAgent(s)
+		rig.Eventually(t, "the node to have no taint", func() bool {
+			return len(rig.Get[corev1.Node](t, s.API, "/api/v1/nodes/"+node).Spec.Taints) == 0
+		})
+		t.Logf("had %s for %v", node, time.Since(began).Round(time.Second))
+	})
+	s = cluster.NewScene(t, node)
+	t.Cleanup(func() {
+		if t.Failed() {
+			log, _, _ := rig.Try("", "kubectl", "--kubeconfig", s.Kubeconfig, "-n", "fusewatch", "logs", "--tail=40", s.Agent(t, node).Name)
+			t.Logf("the agent's log ends:\n%s", log)
+		}
+	})
+	return s
 }
 
 // killAndHeal checks that a death is healed, and returns the pods that it cost.

@@ -3,7 +3,6 @@
 package kind
 
 import (
-	"crypto/sha256"
 	"fmt"
 	"net/http"
 	"slices"
@@ -27,9 +26,8 @@ func TestWholeNodes(t *testing.T) {
 		}),
 		"pending, landing, finished and terminating users":     mixedUsers,
 		"overlapping holds end with the last":                  overlappingHolds,
-		"a hold ends at its deadline":                          unstageNeverComes,
-		"a hold does not outlive a killed agent":               agentEnds(syscall.SIGKILL),
-		"a hold does not outlive a stopped agent":              agentEnds(syscall.SIGTERM),
+		"a hold ends at its deadline":                          unstageNeverComes(false),
+		"it ends then too if its agent is killed":              unstageNeverComes(true),
 		"a daemon unmounts its staging mount":                  selfUnmount(false),
 		"a daemon unmounts it before the agent runs":           selfUnmount(true),
 		"a plugin's pod takes its daemons along":               pluginDeleted(rig.Direct),
@@ -131,9 +129,9 @@ func stalledHold(s *rig.Scene, w *rig.Workload, volume string) (finish func()) {
 	s.AwaitEvent(s.T, s.Namespace, old[0].UID, "FusePodDeleted", "node is held")
 	return func() {
 		s.Touch(volume+"/.keep-staged", "")
-		staging := fmt.Sprintf("/var/lib/kubelet/plugins/kubernetes.io/csi/%s/%x", rig.Staged, sha256.Sum256([]byte(volume)))
 		rig.Eventually(s.T, "the unstage", func() bool {
-			return s.Exec(s.T, s.Node, "stat -f "+staging+"/globalmount 2>&1 | grep -c 'not connected' || true") == "0"
+			// A replacement can have staged the volume again already.
+			return s.Succeeds(fmt.Sprintf("test ! -e %s/vol_data.json || test -d %[1]s/globalmount/sub", s.Staging(volume)))
 		})
 	}
 }
@@ -157,13 +155,23 @@ func overlappingHolds(t *testing.T, s *rig.Scene) {
 	}
 }
 
-func unstageNeverComes(t *testing.T, s *rig.Scene) {
-	volume := s.Volume(rig.Staged)
-	w := s.Deployment(1, rig.UsingClaim(volume), rig.Grace(1))
-	stalledHold(s, w, volume)
-	s.Do(t, http.MethodDelete, w.Path, nil)
-	rig.Throughout(t, 20*time.Second, "the node is held", func() bool { return s.Tainted(t, s.Node) })
-	rig.Within(t, 15*time.Second, "the deadline", func() bool { return !s.Tainted(t, s.Node) })
+func unstageNeverComes(agentKilled bool) func(*testing.T, *rig.Scene) {
+	return func(t *testing.T, s *rig.Scene) {
+		volume := s.Volume(rig.Staged)
+		w := s.Deployment(1, rig.UsingClaim(volume), rig.Grace(1))
+		stalledHold(s, w, volume)
+		began := time.Now()
+		s.Do(t, http.MethodDelete, w.Path, nil)
+		held := func() bool { return s.Tainted(t, s.Node) }
+		if agentKilled {
+			// By now, a deadline that began afresh would be too late.
+			rig.Throughout(t, 8*time.Second, "the node is held", held)
+			s.Signal(t, s.Node, syscall.SIGKILL, agentProcess(s))
+			defer restartAgent(s)
+		}
+		rig.Throughout(t, 20*time.Second-time.Since(began), "the node is held", held)
+		rig.Within(t, 15*time.Second, "the deadline", func() bool { return !held() })
+	}
 }
 
 func agentProcess(s *rig.Scene) string {
@@ -184,23 +192,10 @@ func awaitAgent(s *rig.Scene) {
 	rig.Eventually(s.T, "the agent", func() bool { return rig.SumMetric(s.Metrics(s.T, s.Node), "fusewatch_ready") == 1 })
 }
 
-func agentEnds(signal syscall.Signal) func(*testing.T, *rig.Scene) {
-	return func(t *testing.T, s *rig.Scene) {
-		volume := s.Volume(rig.Staged)
-		// The hold's own deadline is two minutes away.
-		w := s.Deployment(1, rig.UsingClaim(volume), rig.Grace(90))
-		stalledHold(s, w, volume)
-		s.Do(t, http.MethodDelete, w.Path, nil)
-		s.Signal(t, s.Node, signal, agentProcess(s))
-		rig.Within(t, time.Minute, "the taint to go", func() bool { return !s.Tainted(t, s.Node) })
-		restartAgent(s)
-	}
-}
-
 func selfUnmount(agentLater bool) func(*testing.T, *rig.Scene) {
 	return func(t *testing.T, s *rig.Scene) {
 		volume := s.Volume(rig.Staged, "daemon", "bindfs")
-		w := s.Deployment(2, rig.UsingClaim(volume), rig.With(rig.HostPath("/fixture"), rig.At("/fixture")), rig.Flags("-witness", "/fixture/"+volume+".bare"))
+		w := s.Deployment(2, rig.UsingClaim(volume), witnessed(s))
 		old := w.AwaitWorking(nil, volume)
 		var stopped string
 		if agentLater {
@@ -211,16 +206,13 @@ func selfUnmount(agentLater bool) func(*testing.T, *rig.Scene) {
 		s.Signal(t, s.Node, syscall.SIGTERM, daemon)
 		if agentLater {
 			s.Exec(t, s.Node, "while kill -0 "+daemon+"; do sleep 0.05; done")
-			if left := s.Exec(t, s.Node, fmt.Sprintf("grep -c %x/globalmount /proc/mounts || true", sha256.Sum256([]byte(volume)))); left != "0" {
+			if !bare(s, volume) {
 				t.Fatal("the daemon did not unmount its staging mount")
 			}
 			s.Signal(t, s.Node, syscall.SIGKILL, stopped)
 			defer restartAgent(s)
 		}
-		w.AwaitWorking(old, volume)
-		if rig.Exists(s.Shared + "/" + volume + ".bare") {
-			t.Error("a pod started on the bare directory")
-		}
+		awaitHealed(w, old, volume)
 	}
 }
 

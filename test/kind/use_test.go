@@ -128,6 +128,11 @@ func TestAnOperatorsJourney(t *testing.T) {
 	}
 	s.Exec(t, s.Node, "kill -KILL "+stopped+" || true")
 	s.Do(t, http.MethodDelete, held.Path, nil)
+	// The next agent would hold the node in order to clear the staging mount.
+	rig.Eventually(t, "the staged volume's users to go", func() bool {
+		return !slices.ContainsFunc(held.History(), func(p rig.PodHistory) bool { return !p.Gone })
+	})
+	s.RemoveStagings()
 	rig.Eventually(t, "nothing to be left", func() bool {
 		return !strings.Contains(s.Kubectl(t, "get", "pods,clusterroles,clusterrolebindings,validatingadmissionpolicies", "-n", "fusewatch", "-o", "name"), "fusewatch")
 	})

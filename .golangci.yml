@@ -17,13 +17,14 @@ linters:
           allow: [$gostd]
         kernel-wing:
           files:
-            - "**/pkg/internal/{mounts,kubelet,trigger,probe,detect}/*.go"
+            - "**/pkg/internal/{mounts,kubelet,drivers,trigger,probe,detect,hostmount}/*.go"
           allow:
             - $gostd
             - github.com/cilium/ebpf
             - github.com/moby/sys/mountinfo
             - golang.org/x/sys/unix
             - google.golang.org/protobuf/encoding/protowire
+            - github.com/fusewatch/fusewatch/pkg/internal/drivers
             - github.com/fusewatch/fusewatch/pkg/internal/fault
             - github.com/fusewatch/fusewatch/pkg/internal/kubelet
             - github.com/fusewatch/fusewatch/pkg/internal/mounts
@@ -42,6 +43,8 @@ linters:
             - "**/pkg/internal/{config,pods,policy,hold,heal,report,quobyte}/*.go"
           deny:
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/detect, desc: use fault}
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/drivers, desc: use fault}
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/hostmount, desc: use fault}
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/kubelet, desc: use fault}
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/mounts, desc: use fault}
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/probe, desc: use fault}
@@ -50,9 +53,11 @@ linters:
           list-mode: strict
           files: ["**/pkg/internal/policy/*.go", "!$test"]
           allow:
+            - cmp
             - fmt
             - maps
             - slices
+            - strings
             - time
             - k8s.io/apimachinery/pkg/labels
             - k8s.io/apimachinery/pkg/runtime/schema

@@ -8,7 +8,8 @@ export CGO_ENABLED := 0
 cache := $(FUSEWATCH_CACHE)
 build := go build -ldflags '-s -w -X github.com/fusewatch/fusewatch/pkg/cli.version=$(VERSION)'
 race := CGO_ENABLED=1 GOFLAGS='$(GOFLAGS) -race'
-rig := go test -tags rig -count=1 -v -timeout 60m -parallel 8 $(if $(RUN),-run '$(RUN)')
+PARALLEL = 8
+rig = go test -tags rig -count=1 -v -timeout 60m -parallel $(PARALLEL) $(if $(RUN),-run '$(RUN)')
 sandbox := $(CURDIR)/hack/sandbox.sh
 
 .PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-image test-kind fuzz soak bench rig checked guests images
@@ -47,9 +48,11 @@ check-generated:
 test-unit:
 	$(race) go test -count=1 ./...
 
+# Most node tests wait for the agent's own pauses, so many can share two cores.
+test-node: PARALLEL = 16
 test-node: checked
 	@hack/tools.sh prometheus helm
-	$(race) $(rig) -exec $(sandbox) -p 1 ./pkg/internal/probe ./test/node ./test/deploy ./test/soak
+	$(race) $(rig) -exec $(sandbox) -p 1 ./pkg/internal/probe ./pkg/internal/trigger ./pkg/internal/hostmount ./test/fixture ./test/node ./test/deploy ./test/soak
 
 test-guest: guests
 	$(rig) -exec $(sandbox) ./test/guest

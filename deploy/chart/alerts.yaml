@@ -37,6 +37,12 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has been closed to new pods for over 3 minutes"
           runbook: docs/monitoring.md#fusewatchlonghold
+      - alert: FusewatchRestageFailed
+        expr: increase(fusewatch_restage_failures_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A staged volume on {{ $labels.instance }} was still broken when its hold ended"
+          runbook: docs/monitoring.md#fusewatchrestagefailed
       - alert: FusewatchConfigRefused
         expr: fusewatch_config_valid == 0
         for: 2m

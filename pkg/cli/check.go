@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,7 +29,9 @@ type checker struct {
 	output string
 	watch  bool
 
-	config   *config.Source
+	config *config.Source
+	// refused is why config is nil. The mounts are shown all the same.
+	refused  error
 	detector *detect.Detector
 	notes    []string
 }
@@ -64,8 +67,8 @@ func (c *checker) prepare() (err error) {
 	if err != nil {
 		return err
 	}
-	if c.config, err = config.Load(c.flags.config, false); err != nil {
-		return err
+	if c.config, c.refused = config.Load(c.flags.config, false); c.refused != nil {
+		c.notes = append(c.notes, "There are no verdicts, since the configuration is refused: "+c.refused.Error()+".")
 	}
 	opts.Everything = true
 	opts.KubeletDir, err = detect.Preflight(c.flags.kubeletDir)
@@ -99,6 +102,9 @@ func (c *checker) run(ctx context.Context, stdout, stderr io.Writer) error {
 	health := c.detector.Health()
 	if c.watch {
 		printTriggers(stderr, triggerResults(health))
+		if c.refused != nil {
+			fmt.Fprintln(stderr, printable(c.refused.Error()))
+		}
 		if err := c.follow(looking, stdout); ctx.Err() == nil {
 			return err
 		}
@@ -108,11 +114,11 @@ func (c *checker) run(ctx context.Context, stdout, stderr io.Writer) error {
 	if err := result.print(stdout, c.output); err != nil {
 		return err
 	}
-	if err := health.Blind(c.flags.scanInterval); err != nil {
+	if err := cmp.Or(c.refused, health.Blind(c.flags.scanInterval)); err != nil {
 		return err
 	}
 	if slices.ContainsFunc(result.Connections, func(c connectionResult) bool { return c.State != fault.Healthy }) ||
-		len(c.detector.Snapshot().Plain) > 0 {
+		len(result.Plain) > 0 {
 		return exit{code: exitFailed}
 	}
 	return nil
@@ -166,10 +172,14 @@ func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
 	if len(informer.All()) == 0 {
 		return fmt.Errorf("the API server has no pod on node %q; set --node-name", node)
 	}
+	if c.refused != nil {
+		result.addPods(informer.Get, nil)
+		return nil
+	}
 	log := slog.New(slog.DiscardHandler)
 	healer := heal.New(heal.Options{
 		Faults: c.detector, Pods: informer, Config: c.config, Client: client,
-		Holder: hold.New(client, node, log), Reporter: report.New(client, node, log),
+		Holder: hold.New(client, node, log), Reporter: report.New(client, node, log), Log: log,
 	})
 	result.addPods(informer.Get, healer.Explain(ctx))
 	return nil

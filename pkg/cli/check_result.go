@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/heal"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
@@ -62,8 +61,13 @@ func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []strin
 	if !snapshot.SeesContainers {
 		r.Notes = append(r.Notes, "Without hostPID, containers' own mounts cannot be seen.")
 	}
-	for _, use := range snapshot.Plain {
-		r.Plain = addPod(r.Plain, use.Pod)
+	inContainers := map[uint64][]fault.PodUID{}
+	for _, f := range snapshot.Faults {
+		if f.State == fault.Missing {
+			r.Plain = addPod(r.Plain, f.Pod)
+		} else if f.Where == fault.InContainer {
+			inContainers[f.ID] = append(inContainers[f.ID], f.Pod)
+		}
 	}
 	for _, c := range snapshot.Connections {
 		if c.State == fault.Unprobed {
@@ -73,9 +77,9 @@ func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []strin
 		for _, use := range c.Uses {
 			one.Pods, one.Volumes = addPod(one.Pods, use.Pod), append(one.Volumes, use.Name)
 		}
-		for _, seen := range c.Sightings {
+		for _, pod := range inContainers[c.ID] {
 			if len(c.Paths) == 0 {
-				one.Pods = addPod(one.Pods, seen.Pod)
+				one.Pods = addPod(one.Pods, pod)
 			}
 		}
 		slices.Sort(one.Volumes)
@@ -97,15 +101,13 @@ func (r *checkResult) hasPods() bool {
 	return len(r.Plain) > 0 || slices.ContainsFunc(r.Connections, func(c connectionResult) bool { return len(c.Pods) > 0 })
 }
 
-func (r *checkResult) addPods(get func(fault.PodUID) *policy.Pod, explanations []heal.Explanation) {
+func (r *checkResult) addPods(get func(fault.PodUID) *policy.Pod, cases []policy.Case) {
 	verdicts := map[fault.PodUID]policy.Verdict{}
 	affected := map[uint64][]fault.PodUID{}
-	for _, e := range explanations {
-		verdicts[e.Pod.Key] = e.Verdict
-		for _, a := range e.Ailments {
-			if a.Connection != nil {
-				affected[a.Connection.ID] = append(affected[a.Connection.ID], e.Pod.Key)
-			}
+	for _, c := range cases {
+		verdicts[c.Pod.Key] = c.Verdict
+		for _, f := range c.Faults {
+			affected[f.ID] = append(affected[f.ID], c.Pod.Key)
 		}
 	}
 	name := func(list []podResult) {

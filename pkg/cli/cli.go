@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/hostmount"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 	"github.com/fusewatch/fusewatch/pkg/internal/quobyte"
 )
@@ -48,12 +49,14 @@ func buildVersion() string {
 
 // Main runs fusewatch with the arguments after the program's name, until it is
 // done or ctx ends, and returns its exit code. The program must pass all of its
-// arguments: fusewatch starts it again as its probe helper.
+// arguments: fusewatch starts it again as its helpers.
 func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	var err error
 	switch {
 	case len(args) == 1 && args[0] == probe.HelperCommand:
 		probe.Serve(stdin, stdout)
+	case len(args) == 1 && args[0] == hostmount.HelperCommand:
+		err = hostmount.Serve(stdin, stdout)
 	case quobyte.Invoked(args):
 		err = runQuobyte(ctx, args, stdout, stderr)
 	default:

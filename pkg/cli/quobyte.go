@@ -41,9 +41,9 @@ func runMonitor(ctx context.Context, flags quobyte.Flags, log *slog.Logger) erro
 	if err != nil {
 		return err
 	}
-	// The sidecar may only delete pods: it can neither taint its node nor mark a Job's pod.
+	// The sidecar may only delete pods: it can neither taint its node, change its mounts nor mark a Job's pod.
 	cfg := config.Default()
-	cfg.Drivers.Include, cfg.Restage = []string{flags.Driver}, false
+	cfg.Drivers.Include, cfg.Restage, cfg.ClearDeadMounts = []string{flags.Driver}, false, false
 	cfg.DriverSettings[flags.Driver] = config.Driver{NoHold: true}
 	cfg.OwnerKinds = slices.DeleteFunc(cfg.OwnerKinds, func(kind schema.GroupKind) bool { return kind == config.JobKind })
 	return runAgent(ctx, agent{

@@ -16,8 +16,8 @@ func newRelease() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "release",
 		Short: "Take fusewatch's taint off every node",
-		Long: `Take the taint ` + policy.Taint + ` off every node. An agent removes its own;
-this is for when the agents are gone. The chart runs it after an uninstall.`,
+		Long: `Take the taint ` + policy.Taint + ` off every node. An agent removes its own, or
+leaves it for the next; this is for when the agents are gone. The chart runs it after an uninstall.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			api, err := connect(kubeconfig)

@@ -18,8 +18,10 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/detect"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/hostmount"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
@@ -104,27 +106,31 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(api.events, node, log)
 	healer := heal.New(heal.Options{
 		Faults: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
-		Parallel: a.parallel, Verify: a.whole,
+		Mounts: hostmount.Changer{Dir: a.detection.KubeletDir}, Log: log, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
 	})
 	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,
 		"dryRun", a.config.Current().DryRun, "address", addressOf(listener))
 
-	tasks, ctx := errgroup.WithContext(ctx)
-	start := func(run func(context.Context)) { tasks.Go(func() error { run(ctx); return nil }) }
-	tasks.Go(func() error { return detector.Run(ctx) })
+	// All else outlives the healer, which may have a hold to end and Events to write when ctx ends.
+	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
+	defer stop()
+	tasks, serving := errgroup.WithContext(serving)
+	start := func(run func(context.Context)) { tasks.Go(func() error { run(serving); return nil }) }
+	tasks.Go(func() error { return detector.Run(serving) })
 	tasks.Go(func() error {
-		return serve(ctx, listener, monitoring{detector, source, holder, a.config, a.detection.ScanInterval}.routes(reporter.Metrics))
+		return serve(serving, listener, monitoring{detector, source, holder, a.config, a.detection.ScanInterval}.routes(reporter.Metrics))
 	})
 	start(source.Run)
+	start(reporter.Run)
 	start(func(ctx context.Context) { a.config.Follow(ctx, log) })
 	if a.whole {
 		start(holder.Run)
 	}
-	// The reporter outlives the healer, to write the Events of its last deletions.
-	reporting, stopReporting := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopReporting()
-	start(func(context.Context) { reporter.Run(reporting) })
-	start(func(ctx context.Context) { healer.Run(ctx); stopReporting() })
+	healing, stopHealing := context.WithCancel(ctx)
+	defer stopHealing()
+	defer context.AfterFunc(serving, stopHealing)()
+	healer.Run(healing)
+	stop()
 	defer log.Info("stopped")
 	return tasks.Wait()
 }

@@ -26,12 +26,12 @@ func TestNothingGoesWrongUnderChaos(t *testing.T) {
 
 // Each sabotage replaces some text in a source file.
 var sabotages = []struct{ file, text, with string }{
-	{"policy/decide.go", "case pod.Annotation == AnnotationReport:", "case pod.Annotation == AnnotationReport:\nreturn Verdict{Action: Delete, Reason: MountDead}\ncase false:"},
+	{"policy/decide.go", "return spare(Annotated), true", "return Verdict{}, false"},
 	{"policy/decide.go", "if pod.Finished {", "if pod.Finished || pod.UID[0] == '0' {"},
-	{"hold/taint.go", "taints := slices.DeleteFunc(node.Spec.Taints, ours)", "taints := node.Spec.Taints"},
+	{"hold/taint.go", "taints := slices.DeleteFunc(node.Spec.Taints, ours)", "taints := node.Spec.Taints\nif want.on {\ntaints = slices.DeleteFunc(taints, ours)\n}"},
 	{"probe/probe.go", "above := filepath.Dir(m.Entry)", "above := filepath.Dir(m.Entry)\n_, _ = unix.Open(m.Path, unix.O_PATH|unix.O_CLOEXEC, 0)"},
-	{"detect/verdict.go", "// nap sleeps", "var leaked [][]byte\n\n// nap sleeps"},
-	{"detect/verdict.go", "c.ended, c.trigger, c.began, c.cause = true,", "go nap(time.Hour)\nleaked = append(leaked, slices.Repeat([]byte{1}, 1<<20))\nc.ended, c.trigger, c.began, c.cause = true,"},
+	{"detect/records.go", "// ended records", "var leaked [][]byte\n\n// ended records"},
+	{"detect/records.go", "c.end = &ending{trigger: by,", "go probe.Nap(time.Hour)\nleaked = append(leaked, fmt.Appendf(nil, `%1000000d`, 0))\nc.end = &ending{trigger: by,"},
 }
 
 func TestTheCheckerCatchesABrokenAgent(t *testing.T) {

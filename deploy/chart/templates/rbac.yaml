@@ -27,7 +27,7 @@ rules:
   {{- end }}
   {{- end }}
   {{- if dig "restage" true $config }}
-  - {apiGroups: [""], resources: [nodes], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get, watch, patch]}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -20,16 +20,17 @@ const (
 
 // Config is one version of the configuration. It is never changed once loaded.
 type Config struct {
-	DryRun         bool
-	Method         Method
-	MaxGracePeriod time.Duration // zero for no cap
-	Restage        bool
-	SpareLocalData bool
-	Drivers        Filter
-	Namespaces     Filter
-	PodSelector    labels.Selector
-	OwnerKinds     []schema.GroupKind
-	DriverSettings map[string]Driver
+	DryRun          bool
+	Method          Method
+	MaxGracePeriod  time.Duration // zero for no cap
+	Restage         bool
+	ClearDeadMounts bool
+	SpareLocalData  bool
+	Drivers         Filter
+	Namespaces      Filter
+	PodSelector     labels.Selector
+	OwnerKinds      []schema.GroupKind
+	DriverSettings  map[string]Driver
 }
 
 // Filter passes the names in Include, or all if that is empty, except those in Exclude.
@@ -52,9 +53,10 @@ var JobKind = schema.GroupKind{Group: "batch", Kind: "Job"}
 // Default returns the configuration of an empty file.
 func Default() *Config {
 	return &Config{
-		Method:      Delete,
-		Restage:     true,
-		PodSelector: labels.Everything(),
+		Method:          Delete,
+		Restage:         true,
+		ClearDeadMounts: true,
+		PodSelector:     labels.Everything(),
 		OwnerKinds: []schema.GroupKind{
 			{Group: "apps", Kind: "ReplicaSet"}, {Kind: "ReplicationController"},
 			{Group: "apps", Kind: "StatefulSet"}, {Group: "apps", Kind: "DaemonSet"}, JobKind,

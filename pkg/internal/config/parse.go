@@ -42,19 +42,28 @@ func Parse(text []byte) (*Config, error) {
 	}
 }
 
+// pausePattern finds the pause switch outside comments, in block or flow style, and misspelt too.
+var pausePattern = regexp.MustCompile(`(?im)^[^#\n]*\bdry[-_]?run["']?\s*[:=]\s*["']?(true|yes|on|y)\b`)
+
+// asksForPause reads a file that Parse has refused, which may not even be YAML. The NULs are UTF-16's.
+func asksForPause(text []byte) bool {
+	return pausePattern.Match(bytes.ReplaceAll(text, []byte{0}, nil))
+}
+
 type keys map[string]func(value) error
 
 func (c *Config) keys() keys {
 	return keys{
-		"version":        func(v value) error { return v.oneOf("1") },
-		"dryRun":         boolean(&c.DryRun),
-		"restage":        boolean(&c.Restage),
-		"spareLocalData": boolean(&c.SpareLocalData),
-		"maxGracePeriod": duration(&c.MaxGracePeriod, time.Second),
-		"drivers":        filter(&c.Drivers, checkDriver),
-		"namespaces":     filter(&c.Namespaces, validation.IsDNS1123Label),
-		"ownerKinds":     c.parseOwnerKinds,
-		"driverSettings": func(v value) error { return v.entries(c.parseDriver) },
+		"version":         func(v value) error { return v.oneOf("1") },
+		"dryRun":          boolean(&c.DryRun),
+		"restage":         boolean(&c.Restage),
+		"clearDeadMounts": boolean(&c.ClearDeadMounts),
+		"spareLocalData":  boolean(&c.SpareLocalData),
+		"maxGracePeriod":  duration(&c.MaxGracePeriod, time.Second),
+		"drivers":         filter(&c.Drivers, checkDriver),
+		"namespaces":      filter(&c.Namespaces, validation.IsDNS1123Label),
+		"ownerKinds":      c.parseOwnerKinds,
+		"driverSettings":  func(v value) error { return v.entries(c.parseDriver) },
 		"method": func(v value) error {
 			c.Method = Method(v.node.Value)
 			return v.oneOf(string(Delete), string(Evict))

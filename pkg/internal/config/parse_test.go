@@ -19,6 +19,7 @@ dryRun: true
 method: evict
 maxGracePeriod: 1m30s
 restage: false
+clearDeadMounts: false
 spareLocalData: yes
 drivers: {include: [a.example, vendor/flex]}
 namespaces:
@@ -34,6 +35,7 @@ driverSettings:
 func TestEveryKeyTakesEffect(t *testing.T) {
 	want := Default()
 	want.DryRun, want.Method, want.MaxGracePeriod, want.Restage, want.SpareLocalData = true, Evict, 90*time.Second, false, true
+	want.ClearDeadMounts = false
 	want.Drivers.Include, want.Namespaces.Exclude = []string{"a.example", "vendor/flex"}, []string{"kube-system"}
 	want.PodSelector, _ = labels.Parse("tier!=database")
 	want.OwnerKinds = []schema.GroupKind{{Group: "apps", Kind: "StatefulSet"}, {Group: "apps.kruise.io", Kind: "CloneSet"}}
@@ -77,6 +79,23 @@ func TestErrorsNameTheLineAndTheKey(t *testing.T) {
 	} {
 		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v, want %s", text, err, want)
+		}
+	}
+}
+
+func TestARefusedFileCanStillAskForAPause(t *testing.T) {
+	for text, want := range map[string]bool{
+		"dryRun: true\nmethd: evict":       true,
+		"\tbroken: [\r\ndryRun:   Yes\r\n": true,
+		`{"oops": 1, "dryRun": "true"}`:    true,
+		"dry_run: on":                      true,
+		"\xff\xfed\x00r\x00y\x00R\x00u\x00n\x00:\x00 \x00t\x00r\x00u\x00e\x00": true,
+		"dryRun: false\noops: true": false,
+		"oops: 1 # dryRun: true":    false,
+		"dryRun: yesterday":         false,
+	} {
+		if asksForPause([]byte(text)) != want {
+			t.Errorf("%q gave %v", text, !want)
 		}
 	}
 }

@@ -15,13 +15,18 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-const maxSize = 1 << 20
+const (
+	maxSize = 1 << 20
+	// A change counts once the file has stayed the same for settleTime.
+	settleTime = 500 * time.Millisecond
+)
 
 // Source holds the last good configuration.
 type Source struct {
 	path    string
 	dryRun  bool
-	text    []byte
+	text    []byte // of the last good file
+	good    *Config
 	current atomic.Pointer[Config]
 	invalid atomic.Bool
 	changed wake.Signal
@@ -71,7 +76,7 @@ func (s *Source) read() ([]byte, error) {
 	}
 	text, err := io.ReadAll(io.LimitReader(file, maxSize+1))
 	if len(text) > maxSize {
-		return nil, errors.New("the file is larger than 1 MiB")
+		return text, errors.New("the file is larger than 1 MiB")
 	}
 	return text, err
 }
@@ -82,9 +87,21 @@ func (s *Source) apply(text []byte) error {
 		return err
 	}
 	c.DryRun = c.DryRun || s.dryRun
-	s.text = text
+	s.text, s.good = text, c
 	s.current.Store(c)
 	return nil
+}
+
+// pause is for a refused file that says dryRun: true. A mistake elsewhere in it must not defeat the pause switch.
+func (s *Source) pause(log *slog.Logger) {
+	if s.Current().DryRun {
+		return
+	}
+	paused := *s.good
+	paused.DryRun = true
+	s.current.Store(&paused)
+	s.changed.Raise()
+	log.Warn("the refused configuration says dryRun: true, so the agent is paused until the file is valid", "path", s.path)
 }
 
 // Follow reloads the file until ctx ends.
@@ -105,14 +122,17 @@ func (s *Source) Follow(ctx context.Context, log *slog.Logger) {
 			previous = text
 		}
 		if !settled {
-			sleep(ctx, 500*time.Millisecond)
+			wake.Sleep(ctx, settleTime)
 			continue
 		}
-		if err == nil && !bytes.Equal(text, s.text) {
+		if paused := s.Current() != s.good; err == nil && (paused || !bytes.Equal(text, s.text)) {
 			if err = s.apply(text); err == nil {
 				log.Info("configuration reloaded", "dryRun", s.Current().DryRun)
 				s.changed.Raise()
 			}
+		}
+		if err != nil && asksForPause(text) {
+			s.pause(log)
 		}
 		s.invalid.Store(err != nil)
 		if err == nil {

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // fileWatch says when a file may have changed. Where a node has run out of inotify instances, it polls.
@@ -36,20 +38,13 @@ func (w *fileWatch) renew() {
 
 func (w *fileWatch) wait(ctx context.Context) {
 	if !w.active {
-		sleep(ctx, 2*time.Second)
+		wake.Sleep(ctx, 2*time.Second)
 		return
 	}
 	// Some file systems send no events.
 	_ = w.events.SetReadDeadline(time.Now().Add(time.Minute))
 	_, _ = w.events.Read(make([]byte, 4096))
-	sleep(ctx, 100*time.Millisecond) // a busy folder costs little
+	wake.Sleep(ctx, 100*time.Millisecond) // a busy folder costs little
 }
 
 func (w *fileWatch) close() { _ = w.events.Close() }
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
-	}
-}

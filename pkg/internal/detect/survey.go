@@ -2,201 +2,250 @@ package detect
 
 import (
 	"context"
-	"path/filepath"
-	"slices"
-	"strings"
+	"errors"
+	"fmt"
+	"maps"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-// Deaths show in fusectl, so a healthy daemon is only asked now and then, to
-// find hangs. A probe's cost grows with the node's mounts, so on a large node
-// the daemons take turns in groups. Probing a group at once saves wake-ups.
-const (
-	scansPerProbe = 6
-	probeGroup    = 200
-)
+var errNoControl = errors.New("cannot mount fusectl, which needs a privileged container")
 
-// survey is the slow path: it brings the tables up to date, so that a trigger finds all that it needs.
-func (d *Detector) survey(ctx context.Context, scan bool) error {
-	started := time.Now()
-	if d.control == nil {
-		if err := d.openControl(ctx); err != nil {
-			return err
-		}
-	}
-	if d.control != nil {
-		if err := d.readTables(ctx); err != nil {
-			return err
-		}
-	}
-	d.sweep(ctx, fault.Scan)
-	sightings, plain := d.viewContainers(scan)
-
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if scan {
-		d.scans++
-		d.health.LastScan = time.Now()
-	}
-	groups := uint64(1 + max(0, len(d.layout.sites)-1)/probeGroup)
-	for _, c := range d.conns {
-		if found, viewed := sightings[c]; viewed {
-			d.sight(c, found)
-		}
-		turn := d.scans%(groups*scansPerProbe) == c.id%groups*scansPerProbe
-		due := c.state == fault.Unprobed || c.ended || scan && (c.state != fault.Healthy || turn)
-		if due && c.state != fault.Dead {
-			d.probeInHelper(ctx, c)
-		}
-		d.suspectStagings(c)
-	}
-	d.plain = plain
-	d.surveyed = started
-	d.judgeStagings()
-	d.publish()
-	return nil
+// surveyor is the slow path. It reads fusectl, the mount tables and kubelet's
+// records, so that the owner has all that it needs when a trigger fires.
+type surveyor struct {
+	owner   *owner
+	control *probe.Control // nil until the fuse module is loaded
+	listed  map[fault.Device]listed
+	lastID  uint64
+	scans   uint64
+	layout  *layout
+	viewer  viewer
 }
 
-// readTables matches mounts to connections. Device numbers are reused at once,
-// so the order matters: a handle that was opened before the mount table was
-// read, and still refers to a connection afterwards, owns the mounts of its number.
-func (d *Detector) readTables(ctx context.Context) error {
-	version := d.watch.Version()
-	added, err := d.trackConnections(version)
+// occasion is why a survey is made.
+type occasion int
+
+const (
+	onChange  occasion = iota // the mount table has changed, or a connection has ended
+	onRequest                 // someone needs a second look
+	onScan
+)
+
+func newSurveyor(o *owner) *surveyor {
+	return &surveyor{
+		owner: o, listed: map[fault.Device]listed{}, layout: &layout{},
+		viewer: viewer{dir: o.opts.KubeletDir, tracker: o.tracker, seesContainers: o.seesContainers, vacated: map[string]fault.Use{}},
+	}
+}
+
+func (s *surveyor) run(ctx context.Context) error {
+	o := s.owner
+	mountsChanged := make(chan struct{})
+	o.tasks.Go(func() { o.watch.Notify(ctx, mountsChanged) })
+	scans := time.NewTicker(o.opts.ScanInterval)
+	defer scans.Stop()
+	if err := s.survey(ctx, onScan); err != nil {
+		return err
+	}
+	pace := wake.Pace{Share: surveyShare, Burst: surveyBurst}
+	for {
+		why := onChange
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-scans.C:
+			why = onScan
+		case <-o.resurvey:
+			why = onRequest
+		case <-mountsChanged:
+		case <-o.surveySoon.C:
+		}
+		started := time.Now()
+		if err := s.survey(ctx, why); errors.Is(err, errNoControl) {
+			return err
+		} else if err != nil {
+			o.opts.Log.Error("the scan failed", "error", err)
+		}
+		pace.Spend(ctx, time.Since(started))
+	}
+}
+
+func (s *surveyor) close() {
+	for _, l := range s.listed {
+		l.handle.Close()
+	}
+	if s.control != nil {
+		s.control.Close()
+	}
+}
+
+func (s *surveyor) survey(ctx context.Context, why occasion) error {
+	o, started := s.owner, time.Now()
+	findStagings := o.findStagings.Swap(nil)
+	if err := s.openControl(); err != nil {
+		return err
+	}
+	changed, err := s.readTables()
 	if err != nil {
 		return err
 	}
-	if !added && d.layout.sites != nil && version == d.layout.version && !d.layout.incomplete {
-		d.askDrivers(ctx)
+	select {
+	case <-o.tracker.Discover(ctx, false):
+	case <-time.After(discoveryPatience):
+	}
+	wanted := call(o, func() interest { return o.tablesRead(changed) })
+	if ctx.Err() != nil {
 		return nil
 	}
-	next, err := readLayout(d.opts.KubeletDir, d.opts.Everything, d.layout)
-	if err != nil {
-		return err
+	wanted.why, wanted.first = why, s.scans == 0
+	if findStagings != nil {
+		wanted.restaged = *findStagings
 	}
-	next.version = version
-	for path, use := range d.layout.uses {
-		if d.layout.occupied[path] && !next.occupied[path] {
-			d.vacated[path] = use
-		}
+	v := s.viewer.read(s.layout, wanted)
+	v.started = started
+	var scan uint64
+	if why == onScan {
+		s.scans++
+		scan = s.scans
 	}
-	orphans := map[fault.Device]bool{}
-	for device := range next.sites {
-		if c := d.conns[device]; c == nil || c.handle.Status() == probe.Gone {
-			orphans[device] = true
-		}
-	}
-	d.learnDrivers(next)
-	d.askDrivers(ctx)
-
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.layout = next
-	for device, c := range d.conns {
-		site := next.sites[device]
-		if orphans[device] {
-			site = nil
-		}
-		if site != nil && c.site == nil {
-			d.newConnection.Raise()
-		}
-		c.site, c.everUsed = site, c.everUsed || site != nil && len(site.uses) > 0
-		d.describe(c)
-		d.suspectStagings(c)
-	}
+	o.post(func() { o.surveyed(v, scan) })
 	return nil
 }
 
-// trackConnections is the only writer of d.conns, so it reads that without the lock that the fast path needs.
-func (d *Detector) trackConnections(version uint64) (added bool, err error) {
-	devices, err := d.control.List()
+// openControl does nothing until the fuse module is loaded.
+func (s *surveyor) openControl() (err error) {
+	o := s.owner
+	if s.control != nil {
+		return nil
+	}
+	if s.control, err = probe.OpenControl(); errors.Is(err, probe.ErrNoFUSE) {
+		o.post(func() { o.updateHealth(func(h *fault.Health) { h.Started = true }) })
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("%w: %w", errNoControl, err)
+	}
+	selfTest := s.control.SelfTest()
+	if selfTest != nil {
+		o.opts.Log.Error("the self-test failed, so only eBPF can confirm a death", "error", selfTest)
+	}
+	o.post(func() { o.startTriggers(selfTest) })
+	return nil
+}
+
+// readTables returns nil if nothing has changed. Device numbers are reused at once,
+// so the order matters: a handle that was opened before the mount table was
+// read, and still refers to a connection afterwards, owns the mounts of its number.
+func (s *surveyor) readTables() (*tables, error) {
+	if s.control == nil {
+		return nil, nil
+	}
+	version := s.owner.watch.Version()
+	changed, err := s.listConnections(version != s.layout.version)
+	if err != nil {
+		return nil, err
+	}
+	if !changed && s.layout.sites != nil && version == s.layout.version && !s.layout.incomplete {
+		return nil, nil
+	}
+	table, err := mounts.Read(mounts.Self)
+	if err != nil {
+		return nil, err
+	}
+	next := newLayout(table, s.owner.opts.KubeletDir, s.owner.opts.Everything, s.layout)
+	next.version = version
+	t := &tables{listed: maps.Clone(s.listed), layout: next, unowned: map[fault.Device]bool{}}
+	for device, site := range next.sites {
+		status := probe.Gone
+		if l, ok := s.listed[device]; ok {
+			status = l.handle.Status()
+		}
+		t.unowned[device] = status == probe.Gone
+		s.learnDrivers(next, site, status)
+	}
+	s.viewer.noteVacated(s.layout, next)
+	s.layout = next
+	return t, nil
+}
+
+func (s *surveyor) listConnections(mountsChanged bool) (changed bool, err error) {
+	devices, err := s.control.List()
 	if err != nil {
 		return false, err
 	}
-	for device, c := range d.conns {
-		if (c.site == nil || version != d.layout.version) && c.handle.Status() == probe.Gone {
-			c.handle.Close()
-			d.mu.Lock()
-			delete(d.conns, device)
-			d.mu.Unlock()
+	for device, l := range s.listed {
+		if mayHaveGone := mountsChanged || s.layout.sites[device] == nil; mayHaveGone && l.handle.Status() == probe.Gone {
+			l.handle.Close()
+			delete(s.listed, device)
+			changed = true
 		}
 	}
 	for _, device := range devices {
-		if d.conns[device] != nil {
+		if _, known := s.listed[device]; known {
 			continue
 		}
-		handle, err := d.control.Open(device)
+		handle, err := s.control.Open(device)
 		if err != nil {
 			continue // it has gone since the listing
 		}
-		d.mu.Lock()
-		d.lastID++
-		d.conns[device] = &conn{id: d.lastID, device: device, handle: handle, opened: time.Now()}
-		d.mu.Unlock()
-		added = true
+		s.lastID++
+		s.listed[device] = listed{id: s.lastID, device: device, handle: handle, opened: time.Now()}
+		changed = true
 	}
-	return added, nil
+	return changed, nil
 }
 
-// viewContainers reads containers' own mount tables, but only while a
-// connection is dead or a volume has lost its mount.
-func (d *Detector) viewContainers(scan bool) (sightings map[*conn][]fault.Sighting, plain []fault.Use) {
-	for path := range d.vacated {
-		if d.layout.occupied[path] || kubelet.TornDown(filepath.Dir(path)) {
-			delete(d.vacated, path)
-		}
+// learnDrivers takes evidence from the mounts of one connection that are new.
+func (s *surveyor) learnDrivers(next *layout, site *site, status probe.Status) {
+	dir, tracker := s.owner.opts.KubeletDir, s.owner.tracker
+	for _, volume := range site.staged {
+		tracker.Saw(volume.Driver, drivers.MountsStaging)
 	}
-	ended := map[fault.Device]*conn{}
-	sightings = map[*conn][]fault.Sighting{}
-	d.mu.Lock()
-	for _, c := range d.conns {
-		// No container can come by a mount that is neither on the host nor in another container.
-		if c.ended && (!c.viewed || c.site != nil || len(c.sightings) > 0) {
-			ended[c.device], sightings[c] = c, nil
+	for _, use := range site.uses {
+		if use.Volume.Handle == "" || s.layout.uses[use.Path] == use {
+			continue
 		}
-	}
-	for _, use := range d.layout.bareUses {
-		if d.drivers[use.Volume.Driver].servesFUSE {
-			plain = append(plain, use)
+		evidence := drivers.ServesFUSE
+		if _, mounted := next.stagings[dir.StagingFolder(use.Volume)]; mounted {
+			evidence = drivers.MountsStaging
+		} else if _, staged := dir.Staged(use.Volume); staged && status == probe.Up {
+			// An inline volume has no staging record, so it tells nothing of its driver.
+			evidence = drivers.ServesUnstaged
 		}
+		tracker.Saw(use.Volume.Driver, evidence)
 	}
-	// Every pod that stops vacates its volumes for a moment, so those wait for the scan.
-	vacancies := len(d.vacated) > 0 && (scan || len(d.plain) > 0)
-	d.mu.Unlock()
-	if !d.seesContainers || len(ended) == 0 && !vacancies {
-		return nil, plain
-	}
-
-	kubelet.Views(func(view kubelet.View) {
-		for m := range view.Table.Visible(func(fuse bool, _ string) bool { return fuse || len(d.vacated) > 0 }) {
-			// A pod that mounts kubelet's directory sees every volume; none of them is its own.
-			if c := ended[m.Device]; c != nil && !d.opts.KubeletDir.Contains(m.Path) {
-				sightings[c] = append(sightings[c], fault.Sighting{Pod: view.Pod, Path: m.Path, Covers: m.Covers})
-			}
-			if _, below, ok := strings.Cut(m.Root, "/"+string(view.Pod)+"/volumes/"); ok && !m.IsFUSE() {
-				use, ok := d.vacated[string(d.opts.KubeletDir)+"/pods/"+string(view.Pod)+"/volumes/"+below]
-				if ok && !slices.Contains(plain, use) {
-					plain = append(plain, use)
-				}
-			}
-		}
-	})
-	return sightings, plain
 }
 
-// sight records which containers hold an ended connection. It needs d.mu.
-func (d *Detector) sight(c *conn, sightings []fault.Sighting) {
-	if c.handle.Status() == probe.Gone {
-		sightings = nil // they may be of its number's next owner
+// tablesRead runs on the owner, and returns what the rest of the survey should look for.
+func (o *owner) tablesRead(changed *tables) interest {
+	if changed != nil && o.records.tablesRead(*changed) {
+		for _, keeper := range o.keepers {
+			keeper.NewMount()
+		}
 	}
-	c.sightings, c.viewed = sightings, true
-	// A mount in another namespace cannot be probed, so the kernel's word has to do.
-	if c.site == nil && len(sightings) > 0 {
-		d.setState(c, fault.Dead, "it is mounted only in containers")
+	for _, name := range o.tracker.ServingFUSE() {
+		if _, listed := o.records.drivers[name]; !listed {
+			o.records.drivers[name] = fault.Driver{}
+		}
 	}
-	d.describe(c)
+	o.sweep(fault.Scan)
+	o.lookAtDrivers()
+	return o.records.interest()
+}
+
+// surveyed runs on the owner at the end of a survey. scan is the number of the scan, or 0 for another survey.
+func (o *owner) surveyed(v view, scan uint64) {
+	o.records.viewed(v)
+	for _, c := range o.records.dueProbes(scan) {
+		o.probeInHelper(c)
+	}
+	o.lookAtDrivers()
+	if o.publish(); scan > 0 {
+		o.updateHealth(func(h *fault.Health) { h.LastScan = time.Now() })
+	}
 }

@@ -27,9 +27,11 @@ const (
 	Failing  State = "failing" // the probe failed, but the connection is up
 	Hung     State = "hung"    // no answer within the deadline
 	Unknown  State = "unknown" // it could not be probed
+	// Missing is the state of a pod's volume that has a plain directory in place of a connection.
+	Missing State = "missing"
 )
 
-// States lists the states that are shown to users.
+// States lists the states of connections that are shown to users.
 var States = []State{Healthy, Dead, Failing, Hung, Unknown}
 
 // Trigger is what made the agent look.
@@ -71,19 +73,10 @@ type Use struct {
 	Path   string
 }
 
-// Sighting is a mount of a dead connection in a container's own mount table.
-// Only the pod's spec can tell whether it is one of the pod's volumes.
-type Sighting struct {
-	Pod    PodUID
-	Path   string // inside the container
-	Covers bool   // it is on top of another mount at that path
-}
-
-// Connection is one FUSE connection and all that hangs on it.
-type Connection struct {
+// Condition is what is known of one connection's health.
+type Condition struct {
 	ID     uint64 // unlike Device, never reused within a process
 	Device Device
-	Type   string
 	State  State
 	Detail string // why it is not healthy
 	Cause  Cause
@@ -92,12 +85,20 @@ type Connection struct {
 	Began   time.Time // the earliest that the state can have begun
 	Noticed time.Time
 
-	Paths     []string
-	Uses      []Use
-	Staged    []Volume // volumes whose staging mount is on this connection
-	Sightings []Sighting
-	// EverUsed is set if kubelet has had it mounted for a pod, now or earlier.
-	EverUsed bool
+	// Plug is set if an agent made the connection, dead from the start, to cover a bare directory.
+	Plug bool
+	// Origin is where the host has a dead connection mounted outside the pods'
+	// folders, if anywhere. A driver may bind that mount into new pods.
+	Origin string
+}
+
+// Connection is one FUSE connection and what kubelet has mounted of it.
+type Connection struct {
+	Condition
+	Type   string
+	Paths  []string
+	Uses   []Use
+	Staged []Volume // volumes whose staging mount is on this connection
 }
 
 // Serving reports whether kubelet has mounted the connection for anything.
@@ -114,26 +115,4 @@ func (c *Connection) Driver() string {
 		return c.Staged[0].Driver
 	}
 	return ""
-}
-
-// Staging is a volume that kubelet believes staged, but whose staging mount is
-// dead or gone. New pods would inherit the fault until kubelet unstages it.
-type Staging struct {
-	Volume     Volume
-	StagedAt   time.Time   // tells one staging of a volume from the next
-	Connection *Connection // the dead connection that it was on
-	Bare       bool        // nothing is mounted there: new pods would write to the node's disk
-	DriverUp   bool
-}
-
-// Snapshot is all that the agent knows of the node's FUSE mounts at one moment.
-type Snapshot struct {
-	Connections []*Connection
-	Stagings    []Staging
-	// Plain lists FUSE volumes in whose place a pod has a plain directory.
-	Plain []Use
-	// Surveyed is a time before the mount tables behind this snapshot were read.
-	Surveyed time.Time
-	// SeesContainers is false without hostPID: there are then no sightings.
-	SeesContainers bool
 }

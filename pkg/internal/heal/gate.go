@@ -2,192 +2,115 @@ package heal
 
 import (
 	"context"
-	"encoding/json"
-	"fmt"
-	"strings"
-	"time"
-
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/rest"
+	"slices"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
-	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// act carries a plan out. Deletions start first, and the telling follows.
-func (h *Healer) act(all patients) {
-	h.steerHold()
-	for _, p := range all {
-		if p.verdict.Action == policy.Delete {
-			p.verdict = h.gate(p, h.incident(p))
+// admit puts the plan's work through the gate, and returns what has passed.
+func (h *Healer) admit() (admitted []policy.Work) {
+	for _, w := range h.pass.plan.Work {
+		if verdict, shut := h.gate(w); shut {
+			h.pass.holdUp(w, verdict)
+			h.await(verdict)
+		} else {
+			admitted = append(admitted, w)
 		}
 	}
-	for _, p := range all {
-		if p.verdict.Action != policy.Ignore {
-			h.tell(p, h.incident(p))
-		}
-	}
-	h.followUp(all)
+	h.lookups.trials.forgetUnwanted()
+	return admitted
 }
 
-// gate is the one way to a pod's removal. It returns the verdict that stands.
-func (h *Healer) gate(p *patient, in *incident) policy.Verdict {
-	if in.running || !in.removedAt.IsZero() {
-		return p.verdict
-	}
-	if verdict, wait := h.awaitHold(p); wait {
-		return verdict
-	}
-	// Holds count their own rounds.
-	this, direct := attempt{key: p.Pod.Workload(), born: p.Pod.Arrived, died: p.Ailments[0].Connection.Noticed}, len(p.restagings) == 0
-	if verdict, open := h.breaker.open(this, h.now); open && direct {
-		h.wakeAt(verdict.Until)
-		return verdict
-	}
-	h.wakeAt(in.retryAt)
-	due := !h.now.Before(in.retryAt) || in.outdated != "" && in.outdated != p.Pod.ResourceVersion
-	if due && h.removing < h.Parallel {
-		if direct {
-			h.breaker.count(this, h.now)
-		}
-		h.remove(p, in)
-	}
-	if in.refusal != nil {
-		return *in.refusal
-	}
-	return p.verdict
-}
-
-func (h *Healer) remove(p *patient, in *incident) {
-	r := removal{pod: p.Pod, evict: h.cfg.Method == config.Evict, mark: p.Job == policy.JobIgnoresDisruption}
-	if grace := policy.Grace(p.Pod, h.cfg); grace != p.Pod.Grace {
-		r.grace = new(int64(grace / time.Second))
-	}
-	in.Case, in.running, in.evicted, in.staged = p.Case, true, r.evict, len(p.restagings) > 0
-	if in.askedAt.IsZero() {
-		in.askedAt = h.now
-	}
-	h.removing++
-	h.request(func(ctx context.Context) error { return r.send(ctx, h.Client) }, func(err error) {
-		h.removing--
-		in.running, in.outdated, in.refusal = false, "", nil
-		if err == nil {
-			h.noteRemoved(in)
-			return
-		}
-		in.failures++
-		in.retryAt = time.Now().Add(retryPause(in.failures))
-		switch {
-		case apierrors.IsNotFound(err) || apierrors.IsConflict(err):
-			// The pod has gone, changed or been replaced. The informer will say which.
-			in.outdated, in.retryAt = r.pod.ResourceVersion, time.Now().Add(5*time.Second)
-			return
-		case r.evict && budgetRefused(err):
-			in.refusal = &policy.Verdict{Action: policy.Spare, Reason: policy.EvictionRefused, Detail: quote(err)}
-		case apierrors.IsForbidden(err) || apierrors.IsInvalid(err):
-			in.refusal = &policy.Verdict{Action: policy.Spare, Reason: policy.APIRefused, Detail: quote(err)}
-		case !apierrors.IsTooManyRequests(err):
-			in.unsure = true
-		}
-		if seconds, asked := apierrors.SuggestsClientDelay(err); asked && seconds > 0 {
-			in.retryAt = time.Now().Add(max(retryPause(in.failures), time.Duration(min(seconds, 30))*time.Second))
-		}
-		h.Reporter.Failed(fmt.Errorf("remove pod %s: %w", r.pod, err), in.failures == 1)
-	})
-}
-
-func (h *Healer) noteRemoved(in *incident) {
-	in.removedAt, in.outcome = time.Now(), ""
-	h.Reporter.Removed(in.Case, in.evicted, in.staged)
-}
-
-// budgetRefused tells a disruption budget from a busy API server. Two budgets on one pod give a 500.
-func budgetRefused(err error) bool {
-	return apierrors.HasStatusCause(err, "DisruptionBudget") || err != nil && strings.Contains(err.Error(), "PodDisruptionBudget")
-}
-
-// quote keeps an error from outside on one line.
-func quote(err error) string { return fmt.Sprintf("%.300q", err.Error()) }
-
-// tell reports a verdict when it differs from the last one on the pod.
-func (h *Healer) tell(p *patient, in *incident) {
-	if !in.removedAt.IsZero() {
-		return
-	}
-	in.Case, in.verdict, in.clearSince = p.Case, p.verdict, time.Time{}
-	for _, a := range p.Ailments {
-		if a.Dead() && !h.counted[a.Connection.ID] && !a.Staged && !p.Pod.Finished && p.verdict.Reason != policy.MayFinish {
-			h.counted[a.Connection.ID] = true
-			h.Reporter.Died(a.Connection, a.Volume.Driver)
-		}
-	}
-	if p.verdict.Action == policy.Delete || in.told[told{p.verdict.Action, p.verdict.Reason}] {
-		return
-	}
-	in.told[told{p.verdict.Action, p.verdict.Reason}] = true
-	if p.verdict.Action == policy.Wait {
-		h.Reporter.Waiting(p.Case, p.verdict)
-		return
-	}
-	h.Reporter.Spared(p.Case, p.verdict, len(p.restagings) > 0)
-	if p.verdict.NeedsPerson() {
-		h.end(in, report.NeedsPerson, h.now, "")
+func (p *pass) holdUp(w policy.Work, verdict policy.Verdict) {
+	for _, c := range w.Cases {
+		p.holdups[c.Pod.Key] = verdict
 	}
 }
 
-// removal is one graceful deletion or eviction.
-type removal struct {
-	pod   *policy.Pod
-	grace *int64 // nil for the pod's own
-	evict bool
-	mark  bool // as a target of disruption, which an eviction does by itself
-	trial bool // the API server only says whether it would evict
-}
-
-// send removes the pod only if it is still the one that was decided on. The UID
-// spares a new pod of the same name; the resource version spares one that was
-// annotated, finished or deleted while the informer lagged.
-func (r removal) send(ctx context.Context, client rest.Interface) error {
-	pod := r.pod
-	options := &metav1.DeleteOptions{GracePeriodSeconds: r.grace, Preconditions: metav1.NewUIDPreconditions(pod.UID)}
-	if pod.ResourceVersion != "" {
-		options.Preconditions.ResourceVersion = &pod.ResourceVersion
+// gate is the one way to a deletion, a taint or a clear. Work that has begun is asked only about a pause.
+func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
+	if verdict, paused := h.paused(w); paused {
+		return verdict, true
 	}
-	switch {
-	case r.evict:
-		// The version is checked in a trial: a conflict in earnest would still use up the disruption budget.
-		options.DryRun = []string{metav1.DryRunAll}
-		if err := r.postEviction(ctx, client, options); err != nil || r.trial {
-			return err
+	switch w.Kind {
+	case policy.Replace:
+		if c := w.Cases[0]; h.work.removals[c.Pod.Key] == nil {
+			return h.work.breaker.shut(h.roundOfPod(c), h.pass.Now)
 		}
-		options.DryRun, options.Preconditions.ResourceVersion = nil, nil
-		return r.postEviction(ctx, client, options)
-	case r.mark:
-		patch := fmt.Appendf(nil, `{"metadata":{"uid":%q,"resourceVersion":%q},"status":{"conditions":[{"type":"DisruptionTarget","status":"True",`+
-			`"reason":"FuseMountDead","message":"fusewatch is deleting the pod: a FUSE volume of its is dead","lastTransitionTime":%q}]}}`,
-			pod.UID, pod.ResourceVersion, time.Now().UTC().Format(time.RFC3339))
-		if err := r.on(client.Patch(types.StrategicMergePatchType)).SubResource("status").Body(patch).Do(ctx).Error(); err != nil {
-			return err
+	case policy.Restage:
+		if waiting := slices.DeleteFunc(slices.Clone(w.Volumes), h.holding); len(waiting) > 0 {
+			return h.gateHold(w, waiting)
 		}
-		options.Preconditions.ResourceVersion = nil
+	case policy.TearDown:
 	}
-	return r.on(client.Delete()).Body(options).Do(ctx).Error()
+	return policy.Verdict{}, false
 }
 
-// on switches client-go's own retries off: they would act on a verdict that is no longer current.
-func (r removal) on(request *rest.Request) *rest.Request {
-	return request.Namespace(r.pod.Namespace).Resource("pods").Name(r.pod.Name).MaxRetries(0)
+// paused is the one place that knows of dry run.
+func (h *Healer) paused(w policy.Work) (policy.Verdict, bool) {
+	cfg := h.pass.Config
+	if h.work.stopping {
+		return policy.Verdict{Action: policy.Wait, Reason: policy.Restaging}, true
+	}
+	if !cfg.DryRun {
+		return policy.Verdict{}, false
+	}
+	intent := "it would have been deleted"
+	if cfg.Method == config.Evict {
+		intent = "it would have been evicted"
+	}
+	if w.Kind == policy.Restage {
+		intent += " with the staged volume's other users, while the node was held"
+	}
+	return policy.Verdict{Action: policy.Spare, Reason: policy.DryRun, Detail: intent}, true
 }
 
-func (r removal) postEviction(ctx context.Context, client rest.Interface, options *metav1.DeleteOptions) error {
-	body, err := json.Marshal(options)
-	if err != nil {
-		return err
+// gateHold lets a hold begin only if it can succeed. The checks that cost a request come last.
+func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdict policy.Verdict, shut bool) {
+	now := h.pass.Now
+	wait := policy.Verdict{Action: policy.Wait, Reason: policy.Restaging}
+	for _, v := range waiting {
+		if verdict, shut := h.work.breaker.shut(h.roundOfVolume(v), now); shut {
+			return verdict, true
+		}
+		switch deadline := h.deadlineOf(v, w); {
+		case !deadline.After(now):
+			return wait, true // it is another agent's hold, and has run out
+		case deadline.Sub(now) > h.Holder.Budget():
+			return policy.Verdict{Action: policy.Spare, Reason: policy.BudgetSpent, Until: now.Add(budgetPause)}, true
+		}
 	}
-	eviction := fmt.Appendf(nil, `{"apiVersion":"policy/v1","kind":"Eviction","metadata":{"name":%q},"deleteOptions":%s}`, r.pod.Name, body)
-	return r.on(client.Post()).SubResource("eviction").SetHeader("Content-Type", runtime.ContentTypeJSON).Body(eviction).Do(ctx).Error()
+	// A list of pods that is out of date could hide a user.
+	if trouble := h.Pods.Trouble(); !trouble.Since.IsZero() {
+		return trouble.Verdict(policy.LookingUp, now), true
+	}
+	verdict, shut = h.tryRemovals(w.Cases)
+	for _, v := range waiting {
+		// A plugin that has stopped working can still accept connections.
+		answered := h.pass.Snapshot.Drivers[v.Volume.Driver].Answered
+		stale := h.work.restages[v.Volume].phase != tainting && answered.Before(policy.Latest(v.Condition.Noticed, now.Add(-answerAge)))
+		if stale && !verdict.NeedsPerson() {
+			h.recheckEvery(unstagePoll)
+			return wait, true
+		}
+	}
+	return verdict, shut
+}
+
+// tryRemovals asks the API server whether it would remove each pod. A taint would otherwise close the node for nothing.
+func (h *Healer) tryRemovals(all []*policy.Case) (verdict policy.Verdict, shut bool) {
+	for _, c := range all {
+		request := h.requestFor(c)
+		trial := h.lookups.trials.want(h, c.Pod.Key, func(ctx context.Context) (struct{}, error) {
+			return struct{}{}, request.Try(ctx, h.Client)
+		})
+		if !trial.Known && !verdict.NeedsPerson() {
+			verdict, shut = trial.Trouble.Verdict(policy.Restaging, h.pass.Now), true
+			if verdict.NeedsPerson() {
+				verdict.Detail = "pod " + c.Pod.String() + ": " + verdict.Detail
+			}
+		}
+	}
+	return verdict, shut
 }

@@ -1,8 +1,10 @@
-// Package heal reconciles the current faults with the node's pods. Every write to a pod passes through it.
+// Package heal carries out the policy's plan: one gate, one state machine, and
+// the follow-up of each pod to its outcome. Every write to a pod or a mount passes through it.
 package heal
 
 import (
 	"context"
+	"log/slog"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -19,81 +21,99 @@ type Faults interface {
 	Snapshot() *fault.Snapshot
 	Changed() <-chan struct{}
 	Resurvey()
-	RecheckStagings()
+	Recheck()
+	FindStagings(of func(fault.Volume) bool)
+}
+
+// Mounts changes the host's mounts, and reports whether there was anything to change.
+type Mounts interface {
+	Change(context.Context, fault.MountChange) (bool, error)
 }
 
 // Pods knows the node's pods. None of its methods may block.
 type Pods interface {
-	Get(fault.PodUID) *policy.Pod
-	All() []*policy.Pod
+	policy.Pods
 	Synced() bool
+	Trouble() policy.Trouble
 	Changed() <-chan struct{}
 }
 
 // Options is what a Healer works with.
 type Options struct {
 	Faults   Faults
+	Mounts   Mounts
 	Pods     Pods
 	Config   *config.Source
 	Client   rest.Interface
 	Holder   *hold.Holder
 	Reporter *report.Reporter
+	Log      *slog.Logger
 	// Parallel is how many deletions may be under way at once.
 	Parallel int
-	// Verify follows each deletion up. It needs Pods to know the healthy pods too.
-	Verify bool
+	// WholeNode is set if Pods knows every pod of the node, the healthy ones too. Following a deletion up needs that.
+	WholeNode bool
+	// Self is the agent's own pod, if it runs in one.
+	Self fault.PodUID
 }
 
-// Healer decides everything anew from the current state whenever anything
-// changes. One goroutine owns all of its fields and never waits for the API
-// server: requests run beside it and hand their results back.
+// Healer plans anew from the current state whenever anything changes. One
+// goroutine owns all of its fields and never waits for a request.
 type Healer struct {
 	Options
+	requests requests
+	lookups  lookups
+	work     work
+	cases    cases
+	polls    polls
+	pass     pass
+}
 
-	ctx      context.Context // of the requests
-	results  chan func()
-	inFlight int // requests of any kind
-	removing int
+// work is what the state machine remembers from one pass to the next.
+type work struct {
+	restages  map[fault.Volume]*restage
+	teardowns map[fault.PodUID]*teardown
+	removals  map[fault.PodUID]*removal
+	breaker   breaker
+	// stopping is set once the agent is being uninstalled.
+	stopping bool
+}
 
-	// These are fixed for one pass.
-	now      time.Time
-	cfg      *config.Config
-	snapshot *fault.Snapshot
-	wake     time.Time
-
-	index      index
-	claims     lookups[claimKey, policy.Source]
-	jobs       lookups[string, policy.JobRule]
-	evictable  lookups[string, struct{}]
-	incidents  map[fault.PodUID]*incident
-	restagings map[fault.Volume]*restaging
-	breaker    breaker
-	counted    map[uint64]bool // dead connections that have been reported
-	verified   time.Time
-	rechecked  time.Time
+// pass is one round of planning and acting.
+type pass struct {
+	policy.Situation
+	plan  policy.Plan
+	taint hold.Status
+	// holdups says why pods that the plan would delete are not being deleted.
+	holdups map[fault.PodUID]policy.Verdict
+	wake    time.Time
 }
 
 // New returns a healer, which does nothing until Run or Explain is called.
 func New(opts Options) *Healer {
 	return &Healer{
-		Options:    opts,
-		results:    make(chan func(), 64),
-		incidents:  map[fault.PodUID]*incident{},
-		restagings: map[fault.Volume]*restaging{},
-		breaker:    breaker{},
-		counted:    map[uint64]bool{},
+		Options:  opts,
+		requests: requests{results: make(chan func(), opts.Parallel)},
+		work: work{
+			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{}, breaker: breaker{},
+		},
+		cases: cases{incidents: map[fault.PodUID]*incident{}, counted: map[uint64]bool{}, unhealthy: map[fault.PodUID]time.Time{}},
 	}
 }
 
-// Run heals until ctx ends. Requests under way then get a second to finish.
+// Run heals until ctx ends. It then hands a hold over, or ends it, so
+// the faults, the pods and the holder must be kept running until it returns.
 func (h *Healer) Run(ctx context.Context) {
 	requests, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	h.ctx = requests
-	defer func() {
-		defer cancel()
-		defer time.AfterFunc(time.Second, cancel).Stop()
-		h.finishRequests()
-	}()
+	defer cancel()
+	h.requests.ctx = requests
+	h.loop(ctx, func() bool { return false })
+	h.handOver(requests)
+	defer time.AfterFunc(drainTime, cancel).Stop()
+	h.requests.finish()
+}
+
+// loop makes passes until ctx ends, or until finished holds after one.
+func (h *Healer) loop(ctx context.Context, finished func() bool) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
@@ -104,98 +124,105 @@ func (h *Healer) Run(ctx context.Context) {
 		case <-h.Config.Changed():
 		case <-h.Holder.Changed():
 		case <-timer.C:
-		case result := <-h.results:
-			h.take(result)
+		case result := <-h.requests.results:
+			h.requests.take(result)
 		}
 		if ctx.Err() != nil {
 			return
 		}
-		for len(h.results) > 0 {
-			h.take(<-h.results)
+		for len(h.requests.results) > 0 {
+			h.requests.take(<-h.requests.results)
 		}
 		// Half a list of pods could hide a user of a staged volume.
 		if !h.Pods.Synced() || h.Faults.Snapshot().Surveyed.IsZero() {
-			timer.Reset(50 * time.Millisecond)
+			timer.Reset(syncPoll)
 			continue
 		}
-		h.act(h.plan())
-		if timer.Stop(); !h.wake.IsZero() {
-			timer.Reset(time.Until(h.wake))
+		h.makePlan()
+		if h.act(); finished() {
+			return
 		}
-		// In a burst, a pass for each answer would take the processor from the deletions.
-		if h.removing > h.Parallel/2 {
-			time.Sleep(3 * time.Millisecond)
+		if timer.Stop(); !h.pass.wake.IsZero() {
+			timer.Reset(time.Until(h.pass.wake))
+		}
+		if h.requests.removing > h.Parallel/2 {
+			time.Sleep(burstPause)
 		}
 	}
 }
 
-// Explanation is what the agent would do with a pod.
-type Explanation struct {
-	policy.Case
-	Verdict policy.Verdict
+// makePlan begins a pass. It sends the look-ups that the plan lacks, and no write.
+func (h *Healer) makePlan() {
+	last, now := &h.pass, time.Now()
+	situation := policy.Situation{
+		Now: now, Config: h.Config.Current(), Snapshot: h.Faults.Snapshot(), Pods: h.Pods,
+		Claims: h.lookups.claims.answers, Jobs: h.lookups.jobs.answers,
+		Removed:  func(pod fault.PodUID) bool { return h.work.removals[pod] != nil },
+		Mounters: last.Mounters.Update(h.Pods.All(), now),
+	}
+	if h.WholeNode {
+		situation.Departed = last.departed(situation)
+	}
+	h.pass = pass{Situation: situation, taint: h.Holder.Status(), holdups: map[fault.PodUID]policy.Verdict{}}
+	h.followForeignTaint()
+	h.pass.Progress = h.progress()
+	h.pass.plan = h.pass.Plan()
+	h.lookUp()
 }
 
-// Explain decides once, and writes nothing. The pods must be synced.
-func (h *Healer) Explain(ctx context.Context) []Explanation {
-	h.ctx = ctx
-	patients := h.plan()
-	for h.inFlight > 0 {
-		h.finishRequests()
-		if patients = h.plan(); ctx.Err() != nil {
-			break
+// departed keeps what was known of pods that have been deleted by force, for as long as they leave something behind.
+func (p *pass) departed(next policy.Situation) map[fault.PodUID]*policy.Pod {
+	departed := map[fault.PodUID]*policy.Pod{}
+	for _, leftover := range next.Snapshot.Leftovers {
+		key := leftover.Pod
+		switch {
+		case next.Pods.Get(key) != nil:
+		case p.plan.Teardowns[key] != nil:
+			departed[key] = p.plan.Teardowns[key].Pod
+		case p.plan.Cases[key] != nil:
+			departed[key] = p.plan.Cases[key].Pod
 		}
 	}
-	h.finishRequests()
-	var all []Explanation
-	for _, p := range patients {
-		all = append(all, Explanation{p.Case, p.verdict})
+	return departed
+}
+
+// act carries the plan out. Deletions start first, and the telling follows.
+func (h *Healer) act() {
+	admitted := h.admit()
+	h.advanceRestages(admitted)
+	h.steerTaint()
+	h.removePods(admitted)
+	h.advanceTeardowns(admitted)
+	h.tell()
+	h.followUp()
+	h.awaitChanges()
+}
+
+// verdictOn returns the plan's verdict, unless the gate or the API server holds the deletion up.
+func (p *pass) verdictOn(c *policy.Case) policy.Verdict {
+	if holdup, held := p.holdups[c.Pod.Key]; held {
+		return holdup
+	}
+	return c.Verdict
+}
+
+// Explain says what a newly started agent would do with each pod, and writes nothing. The pods must be synced.
+func (h *Healer) Explain(ctx context.Context) []policy.Case {
+	h.requests.ctx = ctx
+	for h.makePlan(); h.requests.inFlight > 0 && ctx.Err() == nil; h.makePlan() {
+		h.requests.finish()
+	}
+	h.requests.finish()
+	for _, w := range h.pass.plan.Work {
+		if verdict, paused := h.paused(w); paused {
+			h.pass.holdUp(w, verdict)
+		}
+	}
+	var all []policy.Case
+	for _, c := range h.pass.plan.Cases {
+		explained := *c
+		explained.Verdict = h.pass.verdictOn(c)
+		all = append(all, explained)
 	}
 	return all
-}
-
-// request runs do beside the healer's goroutine, and then done on it.
-func (h *Healer) request(do func(context.Context) error, done func(error)) {
-	h.inFlight++
-	go func() {
-		ctx, cancel := context.WithTimeout(h.ctx, 10*time.Second)
-		defer cancel()
-		err := do(ctx)
-		h.results <- func() { done(err) }
-	}()
-}
-
-func (h *Healer) take(result func()) {
-	h.inFlight--
-	result()
-}
-
-func (h *Healer) finishRequests() {
-	for h.inFlight > 0 {
-		h.take(<-h.results)
-	}
-}
-
-// wakeAt asks for another pass, if t is yet to come.
-func (h *Healer) wakeAt(t time.Time) {
-	if t.After(h.now) && (h.wake.IsZero() || t.Before(h.wake)) {
-		h.wake = t
-	}
-}
-
-// seenSince reports whether the mounts have been looked at since t, and sees to it that they will be.
-func (h *Healer) seenSince(t time.Time) bool {
-	if !h.snapshot.Surveyed.Before(t) {
-		return true
-	}
-	if h.now.Before(t) {
-		h.wakeAt(t)
-	} else {
-		h.Faults.Resurvey()
-	}
-	return false
-}
-
-// retryPause doubles from 100 ms to 5 s.
-func retryPause(failures int) time.Duration {
-	return min(50*time.Millisecond<<min(failures, 10), 5*time.Second)
 }

@@ -6,66 +6,117 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-const (
-	// settleTime is how long a mount must have worked to count.
-	settleTime = time.Second
-	// After arrivalTime with no replacement here, it is taken to run on another node.
-	arrivalTime = 30 * time.Second
-	// startTime is how long a replacement gets to have its volume mounted.
-	startTime      = 5 * time.Minute
-	verifyInterval = 100 * time.Millisecond
-)
+// cases is what people have been told, and are yet to be.
+type cases struct {
+	incidents  map[fault.PodUID]*incident
+	stuck      map[fault.PodUID]bool      // terminating pods that have been reported
+	counted    map[uint64]bool            // dead connections that have been reported
+	unhealthy  map[fault.PodUID]time.Time // when each pod was last seen with a daemon that hangs or fails
+	followedUp time.Time
+}
 
 // incident follows one pod from its fault to the outcome.
 type incident struct {
-	policy.Case // as last decided on
-	began       time.Time
-	verdict     policy.Verdict
-	told        map[told]bool
+	policy.Case           // as last planned, with the verdict that stood
+	opened      time.Time // when the pod was first found dead or on a bare directory
+	began       time.Time // when its mount died; zero while it only hangs
+	told        map[topic]telling
 	outcome     report.Outcome
-	clearSince  time.Time // since when the pod has had no ailment
-
-	// The removal.
-	running, evicted, staged bool
-	unsure                   bool // a request failed in a way that may still have removed the pod
-	failures                 int
-	askedAt, retryAt         time.Time
-	outdated                 string // the resource version that the API server called out of date
-	refusal                  *policy.Verdict
-
-	// What came after it.
-	removedAt, goneAt, liveSince time.Time
-	replacement                  fault.PodUID
-	stuck, handedOn              bool
+	clearSince  time.Time // since when the pod has had no fault
+	successor   successor
 }
 
-type told struct {
+type topic struct {
 	action policy.Action
 	reason policy.Reason
 }
 
-func (h *Healer) incident(p *patient) *incident {
-	in := h.incidents[p.Pod.Key]
-	if in == nil {
-		in = &incident{Case: p.Case, told: map[told]bool{}}
-		h.incidents[p.Pod.Key] = in
-	}
-	// The clock starts with the death, not with a hang before it.
-	if a := p.Ailments[0]; in.began.IsZero() && a.Connection == nil {
-		in.began = h.now
-	} else if in.began.IsZero() && a.Connection.State == fault.Dead {
-		in.began = a.Connection.Began
-	}
-	return in
+type telling struct {
+	detail string
+	at     time.Time
 }
 
-func (h *Healer) removed(pod *policy.Pod) bool {
-	in := h.incidents[pod.Key]
-	return in != nil && !in.askedAt.IsZero()
+// tell opens an incident for each case, and reports each verdict that is new.
+func (h *Healer) tell() {
+	for key, c := range h.pass.plan.Cases {
+		in, verdict := h.cases.incidents[key], h.pass.verdictOn(c)
+		if verdict.Action == policy.Ignore {
+			continue
+		}
+		if in == nil {
+			in = &incident{told: map[topic]telling{}}
+			h.cases.incidents[key] = in
+		}
+		in.Case, in.Verdict, in.clearSince = *c, verdict, time.Time{}
+		h.noteDeaths(in)
+		h.tellVerdict(in)
+	}
+}
+
+func (h *Healer) noteDeaths(in *incident) {
+	// The clock starts with the death, not with a hang before it.
+	if first := in.Faults[0]; in.began.IsZero() && first.State == fault.Dead {
+		in.opened, in.began = h.pass.Now, first.Began
+	} else if in.began.IsZero() && first.State == fault.Missing {
+		in.opened, in.began = h.pass.Now, h.pass.Now
+	}
+	if in.Pod.Finished || in.Verdict.Reason == policy.MayFinish {
+		return
+	}
+	for _, f := range in.Faults {
+		if policy.Curable(f) && f.Where != fault.AtStaging && f.Kind != "" && !f.Plug && !h.cases.counted[f.ID] {
+			h.cases.counted[f.ID] = true
+			h.Reporter.Died(f)
+		}
+	}
+}
+
+func (h *Healer) tellVerdict(in *incident) {
+	p, verdict := &h.pass, in.Verdict
+	about := topic{verdict.Action, verdict.Reason}
+	if verdict.Action == policy.Delete {
+		return
+	}
+	if verdict.Action == policy.Wait {
+		if _, told := in.told[about]; !told {
+			in.told[about] = telling{}
+			h.Reporter.Waiting(in.Case)
+		}
+		if !h.waitedTooLong(in) {
+			return
+		}
+		about.action = policy.Spare
+	}
+	last, told := in.told[about]
+	if verdict.Reason == policy.NotDead {
+		told = told || p.Now.Sub(h.cases.unhealthy[in.Pod.Key]) < flapTime
+		h.cases.unhealthy[in.Pod.Key] = p.Now
+	}
+	// Only the pods in the way are worth another Event. Other particulars, such as an error's text, change all the time.
+	renew := verdict.Reason == policy.UserInTheWay && verdict.Detail != last.detail && p.passed(last.at.Add(renewalPause))
+	if told && !renew {
+		return
+	}
+	in.told[about] = telling{verdict.Detail, p.Now}
+	h.Reporter.Spared(in.Case, !told)
+	if verdict.NeedsPerson() {
+		h.end(in, report.NeedsPerson, p.Now, "")
+	}
+}
+
+func (h *Healer) waitedTooLong(in *incident) bool {
+	return !in.opened.IsZero() && h.pass.passed(in.opened.Add(silenceLimit))
+}
+
+// needsPerson also holds for a long wait that has no end in sight.
+func (h *Healer) needsPerson(in *incident) bool {
+	endless := in.Verdict.Action == policy.Wait && in.Verdict.Until.IsZero() && h.waitedTooLong(in)
+	return in.Verdict.NeedsPerson() || endless
 }
 
 func (h *Healer) end(in *incident, outcome report.Outcome, at time.Time, note string) {
@@ -75,190 +126,110 @@ func (h *Healer) end(in *incident, outcome report.Outcome, at time.Time, note st
 	}
 }
 
-// followUp brings each incident to its outcome. It yields to a burst of deletions.
-func (h *Healer) followUp(all patients) {
-	if len(h.incidents) == 0 {
+// followUp brings each incident to its outcome, and counts the pods that are affected. It yields to a burst of deletions.
+func (h *Healer) followUp() {
+	p, all := &h.pass, &h.cases
+	if len(all.incidents)+len(all.stuck)+len(p.plan.Teardowns) == 0 {
 		return
 	}
-	if due := h.verified.Add(verifyInterval); h.now.Before(due) || h.removing > 0 && h.now.Before(due.Add(time.Second)) {
-		h.wakeAt(h.now.Add(verifyInterval))
+	due := all.followedUp.Add(outcomePoll)
+	if h.requests.removing > 0 {
+		due = due.Add(burstPatience)
+	}
+	if p.Now.Before(due) {
+		p.wakeAt(p.Now.Add(outcomePoll))
 		return
 	}
-	h.verified = h.now
-	live := h.liveDrivers()
-	h.matchReplacements()
+	all.followedUp = p.Now
 	affected := &report.Affected{ByReason: map[policy.Reason]int{}}
-	for key, in := range h.incidents {
-		pod := h.Pods.Get(key)
-		leaving := pod == nil || pod.Terminating()
-		if in.unsure && leaving && !in.running && in.removedAt.IsZero() {
-			h.noteRemoved(in)
-		}
-		over := false
-		switch {
-		case in.running:
-		case !in.removedAt.IsZero():
-			over = h.verify(in, pod, all, live)
-		case leaving:
-			over = true // someone else has deleted it
-		case all[key] == nil:
-			over = h.awaitRepair(in, live[key])
-		}
-		if over {
-			delete(h.incidents, key)
-			continue
-		}
-		if in.removedAt.IsZero() || pod != nil || in.outcome == report.NeedsPerson {
-			affected.ByReason[in.verdict.Reason]++
-			if in.verdict.NeedsPerson() || in.stuck || in.outcome == report.NeedsPerson && pod == nil {
-				affected.NeedPerson++
-			}
+	h.reportStuck(affected)
+	live := h.liveUses()
+	h.matchReplacements()
+	for key, in := range all.incidents {
+		if h.follow(in, live, affected) {
+			delete(all.incidents, key)
+			delete(h.work.removals, key)
 		}
 	}
 	h.Reporter.Metrics.SetAffected(affected)
-	h.forget()
-}
-
-func (h *Healer) forget() {
-	h.breaker.forgetOld(h.now)
+	h.work.breaker.forgetOld(p.Now)
+	maps.DeleteFunc(all.unhealthy, func(_ fault.PodUID, seen time.Time) bool { return p.Now.Sub(seen) > flapTime })
 	dead := map[uint64]bool{}
-	for _, c := range h.snapshot.Connections {
-		if c.State == fault.Dead {
-			dead[c.ID] = true
-		}
+	for _, f := range p.Snapshot.Faults {
+		dead[f.ID] = true
 	}
-	maps.DeleteFunc(h.counted, func(id uint64, _ bool) bool { return !dead[id] })
+	maps.DeleteFunc(all.counted, func(id uint64, _ bool) bool { return !dead[id] })
 }
 
-// liveDrivers lists, by pod, the drivers of the volumes whose daemons answer.
-func (h *Healer) liveDrivers() map[fault.PodUID][]string {
-	live := map[fault.PodUID][]string{}
-	for _, c := range h.snapshot.Connections {
-		for _, use := range c.Uses {
-			if c.State == fault.Healthy {
-				live[use.Pod] = append(live[use.Pod], use.Volume.Driver)
-			}
-		}
+// follow reports whether there is nothing left to follow.
+func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) (over bool) {
+	key := in.Pod.Key
+	pod, r := h.Pods.Get(key), h.work.removals[key]
+	leaving := pod == nil || pod.Terminating()
+	if r != nil && leaving && !r.running && !r.inDoubtUntil.IsZero() {
+		h.reportRemoval(r)
 	}
-	return live
-}
-
-// awaitRepair waits for a second look before it believes that a fault has gone:
-// a repair of the host's path may not have reached the container.
-func (h *Healer) awaitRepair(in *incident, live []string) (over bool) {
-	if in.clearSince.IsZero() {
-		in.clearSince = h.now
-	}
-	if !h.seenSince(in.clearSince.Add(settleTime)) {
-		return false
-	}
+	removed := r != nil && !r.reported.IsZero()
 	switch {
-	case !slices.Contains(live, in.Ailments[0].Volume.Driver):
-	case in.began.IsZero():
-		h.Reporter.Recovered(in.Case)
-	case h.snapshot.SeesContainers:
-		h.end(in, report.Repaired, in.clearSince, "its driver has repaired it, so the pod stays")
-	default:
-		h.end(in, report.Repaired, in.clearSince, "its driver has repaired the host's path; without hostPID the agent cannot see whether that reached the container")
+	case removed && (leaving || !h.WholeNode):
+		if pod != nil && !h.cases.stuck[key] {
+			affected.ByReason[policy.Terminating]++
+		}
+		return h.awaitReplacement(in, pod, live, affected)
+	case r != nil && r.running:
+	case leaving:
+		return true // someone else has deleted it
+	case h.pass.plan.Cases[key] == nil && !removed && !h.removalPending(pod):
+		over = h.awaitRepair(in, live)
 	}
-	return true
+	if !over {
+		if affected.ByReason[in.Verdict.Reason]++; h.needsPerson(in) {
+			affected.NeedPerson++
+		}
+	}
+	return over
 }
 
-// matchReplacements pairs each removed pod with a newer pod of its workload.
-func (h *Healer) matchReplacements() {
-	taken := map[fault.PodUID]bool{}
-	var unmatched []*incident
-	for _, in := range h.incidents {
-		if in.removedAt.IsZero() {
+// reportStuck tells of pods that are still there well after their grace period,
+// if the agent has deleted them or they have a FUSE volume left over.
+func (h *Healer) reportStuck(affected *report.Affected) {
+	p := &h.pass
+	stuck := map[fault.PodUID]bool{}
+	for _, key := range slices.Concat(slices.Collect(maps.Keys(h.work.removals)), slices.Collect(maps.Keys(p.plan.Teardowns))) {
+		pod := h.Pods.Get(key)
+		if pod == nil || stuck[key] {
 			continue
 		}
-		if pod := h.Pods.Get(in.replacement); pod != nil && (!pod.Terminating() || h.incidents[pod.Key] != nil) {
-			taken[in.replacement] = true
-		} else if in.replacement = ""; in.outcome != report.Healed {
-			unmatched = append(unmatched, in)
+		deadline := pod.Deadline
+		if r := h.work.removals[key]; !h.WholeNode && r != nil && !r.reported.IsZero() {
+			deadline = r.reported.Add(policy.Grace(pod, p.Config))
+		}
+		if deadline.IsZero() || !h.seenSince(deadline.Add(policy.TeardownTime)) {
+			continue
+		}
+		stuck[key] = true
+		affected.ByReason[policy.StuckTerminating]++
+		affected.NeedPerson++
+		if !h.cases.stuck[key] {
+			h.Reporter.Stuck(pod, p.plan.Teardowns[key], h.whyNotCleared(key))
 		}
 	}
-	if len(unmatched) == 0 || !h.Verify {
-		return
-	}
-	newcomers := map[string][]*policy.Pod{}
-	for _, pod := range h.Pods.All() {
-		if !taken[pod.Key] && (!pod.Terminating() || h.incidents[pod.Key] != nil) {
-			newcomers[pod.Workload()] = append(newcomers[pod.Workload()], pod)
-		}
-	}
-	// The latest removal has the fewest candidates, so it chooses first.
-	slices.SortFunc(unmatched, func(a, b *incident) int { return b.askedAt.Compare(a.askedAt) })
-	for _, in := range unmatched {
-		list := newcomers[in.Pod.Workload()]
-		if i := slices.IndexFunc(list, func(pod *policy.Pod) bool { return pod.Arrived.After(in.askedAt) }); i >= 0 {
-			in.replacement = list[i].Key
-			newcomers[in.Pod.Workload()] = slices.Delete(list, i, i+1)
-		}
-	}
+	h.cases.stuck = stuck
 }
 
-// verify follows a removed pod and its replacement, and reports whether there is nothing left to follow.
-func (h *Healer) verify(in *incident, pod *policy.Pod, all patients, live map[fault.PodUID][]string) (over bool) {
-	if pod != nil {
-		h.watchTerminating(in, pod)
-	} else if in.goneAt.IsZero() {
-		in.goneAt, in.stuck = h.now, false
-	}
-	replacement, next := h.Pods.Get(in.replacement), h.incidents[in.replacement]
+func (h *Healer) whyNotCleared(key fault.PodUID) string {
+	plan, t := h.pass.plan.Teardowns[key], h.work.teardowns[key]
+	verdict, paused := h.paused(policy.Work{})
 	switch {
-	case !h.Verify || in.outcome == report.Healed || in.handedOn:
-		return pod == nil
-	case next != nil && !next.began.IsZero():
-		// The replacement is broken too: its incident carries this one on.
-		next.began, in.handedOn = in.began, true
-		return pod == nil
-	case replacement != nil && replacement.Finished:
-		h.end(in, report.Healed, h.now, "its replacement has run to its end")
-		return pod == nil
-	case all[in.replacement] == nil && slices.Contains(live[in.replacement], in.Ailments[0].Volume.Driver):
-		if in.liveSince.IsZero() {
-			in.liveSince = h.now
-		}
-		if h.passed(in.liveSince.Add(settleTime)) {
-			h.end(in, report.Healed, in.liveSince, "its replacement has a live mount")
-			return pod == nil
-		}
-		return false
-	}
-	in.liveSince = time.Time{}
-	switch {
-	case pod != nil:
-	case replacement != nil || in.Pod.Owner.Kind == "DaemonSet" && in.outcome != report.NeedsPerson:
-		if h.passed(in.goneAt.Add(startTime)) {
-			h.end(in, report.NeedsPerson, h.now, "its replacement still has no live mount; check the driver")
-		}
-	case in.outcome == report.NeedsPerson:
-		return true
-	case !h.passed(in.goneAt.Add(arrivalTime)) || h.Holder.Status().Held:
+	case plan == nil:
+		return ""
+	case plan.Verdict.Action != policy.Clear:
+		return plan.Verdict.String()
+	case paused:
+		return policy.Verdict{Reason: verdict.Reason}.String()
+	case t != nil && t.change.err != nil:
+		return pods.Quote(t.change.err)
 	default:
-		h.end(in, report.Healed, in.goneAt, "the pod is gone, and any replacement is on another node, out of this agent's sight")
-		return true
+		return ""
 	}
-	return false
-}
-
-func (h *Healer) watchTerminating(in *incident, pod *policy.Pod) {
-	in.verdict = policy.Verdict{Action: policy.Ignore, Reason: policy.Terminating}
-	if h.passed(in.removedAt.Add(policy.Grace(pod, h.cfg) + policy.TeardownTime)) {
-		in.verdict.Reason = policy.StuckTerminating
-		if !in.stuck {
-			in.stuck = true
-			h.Reporter.Stuck(in.Case)
-			if in.outcome == "" && !in.handedOn {
-				h.end(in, report.NeedsPerson, h.now, "")
-			}
-		}
-	}
-}
-
-// passed reports whether t has come, and asks for a pass then if it has not.
-func (h *Healer) passed(t time.Time) bool {
-	h.wakeAt(t)
-	return !h.now.Before(t)
 }

@@ -5,81 +5,113 @@ import (
 	"maps"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// lookups remembers answers from the API server for as long as each pass asks for them.
-type lookups[K comparable, V any] map[K]*lookup[V]
-
-type lookup[V any] struct {
-	value    V
-	known    bool
-	err      error
-	failures int
-	retryAt  time.Time
-	running  bool
-	wanted   bool
+// requests run beside the healer's goroutine, and hand their results back to it.
+type requests struct {
+	ctx      context.Context
+	results  chan func()
+	inFlight int
+	removing int // those of them that remove a pod
 }
 
-// get returns what is known so far, and starts a request if one is due.
-func (all *lookups[K, V]) get(h *Healer, key K, fetch func(context.Context) (V, error)) *lookup[V] {
-	if *all == nil {
-		*all = lookups[K, V]{}
+// start runs do with a deadline, and then done on the healer's goroutine.
+func (r *requests) start(do func(context.Context) error, done func(error)) {
+	r.inFlight++
+	go func() {
+		ctx, cancel := context.WithTimeout(r.ctx, requestTimeout)
+		defer cancel()
+		err := do(ctx)
+		r.results <- func() { done(err) }
+	}()
+}
+
+func (r *requests) take(result func()) {
+	r.inFlight--
+	result()
+}
+
+func (r *requests) finish() {
+	for r.inFlight > 0 {
+		r.take(<-r.results)
 	}
-	l := (*all)[key]
-	if l == nil {
-		l = &lookup[V]{}
-		(*all)[key] = l
+}
+
+// attempts paces the attempts at one request.
+type attempts struct {
+	running  bool
+	failures int
+	retryAt  time.Time
+}
+
+func (a *attempts) due(p *pass) bool { return !a.running && p.passed(a.retryAt) }
+
+func (a *attempts) failed() {
+	const doublings = 10 // enough to reach lastRetry
+	a.retryAt = time.Now().Add(min(firstRetry<<min(a.failures, doublings), lastRetry))
+	a.failures++
+}
+
+// lookups has the API server's answers. Each is kept for as long as every pass asks for it.
+type lookups struct {
+	claims cache[policy.Claim, policy.Source]
+	jobs   cache[string, policy.JobRule]
+	trials cache[fault.PodUID, struct{}] // a known answer is a trial removal that has passed
+}
+
+type cache[K comparable, V any] struct {
+	answers  map[K]policy.Answer[V]
+	attempts map[K]*attempts
+	wanted   map[K]bool
+}
+
+// want returns what is known so far, and starts a request if one is due.
+func (c *cache[K, V]) want(h *Healer, key K, fetch func(context.Context) (V, error)) policy.Answer[V] {
+	if c.answers == nil {
+		c.answers, c.attempts, c.wanted = map[K]policy.Answer[V]{}, map[K]*attempts{}, map[K]bool{}
 	}
-	l.wanted = true
-	h.wakeAt(l.retryAt)
-	if l.known || l.running || h.now.Before(l.retryAt) {
-		return l
+	if c.attempts[key] == nil {
+		c.attempts[key] = &attempts{}
 	}
-	l.running = true
+	a, sent := c.attempts[key], h.pass.Now
+	if c.wanted[key] = true; c.answers[key].Known || !a.due(&h.pass) {
+		return c.answers[key]
+	}
+	a.running = true
 	var value V
-	h.request(func(ctx context.Context) (err error) {
+	h.requests.start(func(ctx context.Context) (err error) {
 		value, err = fetch(ctx)
 		return err
 	}, func(err error) {
-		l.value, l.known, l.err, l.running = value, err == nil, err, false
+		if a.running = false; c.attempts[key] != a {
+			return // it is no longer wanted
+		}
+		c.answers[key] = policy.Answer[V]{Value: value, Known: err == nil, Trouble: pods.TroubleAfter(c.answers[key].Trouble, err, sent)}
 		if err != nil {
-			l.failures++
-			l.retryAt = time.Now().Add(retryPause(l.failures))
-			h.Reporter.Failed(err, l.failures == 1)
+			a.failed()
+			h.Reporter.Failed(err, a.failures == 1)
 		}
 	})
-	return l
+	return c.answers[key]
 }
 
-func (all lookups[K, V]) forgetUnwanted() {
-	maps.DeleteFunc(all, func(_ K, l *lookup[V]) bool {
-		wanted := l.wanted
-		l.wanted = false
-		return !wanted
-	})
+func (c *cache[K, V]) forgetUnwanted() {
+	maps.DeleteFunc(c.answers, func(key K, _ policy.Answer[V]) bool { return !c.wanted[key] })
+	maps.DeleteFunc(c.attempts, func(key K, _ *attempts) bool { return !c.wanted[key] })
+	clear(c.wanted)
 }
 
-// unanswered is the verdict on a pod for which a look-up has no answer yet.
-func unanswered(err error) policy.Verdict {
-	if apierrors.IsForbidden(err) {
-		return policy.Verdict{Action: policy.Spare, Reason: policy.APIRefused, Detail: quote(err)}
+// lookUp fetches what the plan lacks.
+func (h *Healer) lookUp() {
+	for claim := range h.pass.plan.Claims {
+		h.lookups.claims.want(h, claim, func(ctx context.Context) (policy.Source, error) { return pods.Claim(ctx, h.Client, claim) })
 	}
-	return policy.Verdict{Action: policy.Wait, Reason: policy.LookingUp}
-}
-
-// A claim cannot be rebound while a pod uses it.
-type claimKey struct{ pod, claim string }
-
-// source finds what stands behind one of a pod's volumes.
-func (h *Healer) source(pod *policy.Pod, volume policy.PodVolume) *lookup[policy.Source] {
-	if volume.Claim == "" {
-		return &lookup[policy.Source]{value: volume.Source, known: true}
+	for uid, pod := range h.pass.plan.Jobs {
+		h.lookups.jobs.want(h, uid, func(ctx context.Context) (policy.JobRule, error) { return pods.Job(ctx, h.Client, pod) })
 	}
-	return h.claims.get(h, claimKey{pod.UID, volume.Claim}, func(ctx context.Context) (policy.Source, error) {
-		return pods.Claim(ctx, h.Client, pod.Namespace, volume.Claim)
-	})
+	h.lookups.claims.forgetUnwanted()
+	h.lookups.jobs.forgetUnwanted()
 }

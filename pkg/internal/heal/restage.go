@@ -1,230 +1,286 @@
 package heal
 
 import (
-	"context"
+	"maps"
 	"slices"
-	"strings"
 	"time"
 
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
-
-	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// An ordinary unstage may end the daemon before it unmounts, with the next pod already waiting.
-const unstageTime = 5 * time.Second
-
-// restaging is the work on one staged volume. It lasts until the volume is unstaged or repaired.
-type restaging struct {
-	staging fault.Staging
-	// harmed is set once the fault is known to be more than a volume's ordinary end.
-	harmed bool
-	// begun is set if a user has gone before the volume had a hold.
-	begun    bool
-	held     bool      // it has had a hold
-	deadline time.Time // of the hold, once the taint is on
-
-	// These are set in each pass.
-	users   []*patient
-	verdict policy.Verdict
+// restage is the work on one broken staged volume. It is kept for as long as the volume is listed as broken.
+type restage struct {
+	machine
+	serial uint64
+	volume *policy.StagedVolume // as last planned
+	hold   holdRecord
+	// end is the phase that follows plugging, or tainting that is given up.
+	end phase
 }
 
-func (r *restaging) holding() bool { return !r.deadline.IsZero() }
+// holdRecord is what has happened in one hold.
+type holdRecord struct {
+	began, deadline time.Time
+	users           map[fault.PodUID]*policy.Pod // all that there have been
+	second          bool                         // an earlier hold has run out
+	hadMounts       bool                         // kubelet had the volume mounted for a pod
+	leftDead        bool                         // the dead mount has outlived the last user
+}
 
-// planRestagings overrules the verdicts on the users of broken staged volumes.
-func (h *Healer) planRestagings(all patients) {
-	current := map[fault.Volume]*restaging{}
-	for _, staging := range h.snapshot.Stagings {
-		if h.cfg.DriverSettings[staging.Volume.Driver].NoHold {
+func (r *restage) holding() bool {
+	return slices.Contains([]phase{removing, unmounting, clearing, retrying}, r.phase)
+}
+
+func (h *Healer) holding(v *policy.StagedVolume) bool {
+	r := h.work.restages[v.Volume]
+	return r != nil && r.serial == v.Serial && r.holding()
+}
+
+// coveredByTaint reports whether a user of broken staged volumes may be deleted now.
+func (h *Healer) coveredByTaint(c *policy.Case) bool {
+	p := &h.pass
+	committedBy := p.Now.Add(lateCommitTime)
+	for _, s := range c.Stagings {
+		r := h.work.restages[s.Volume]
+		if r.phase != removing || !p.taint.Covers(r.hold.began, p.Now) || committedBy.After(r.hold.deadline) || committedBy.After(p.taint.Deadline) {
+			return false
+		}
+	}
+	// A pod that has landed during the hold may mean that the taint has gone.
+	if arrived := c.Pod.Arrived; !p.taint.ReadSince(arrived) {
+		if h.polls.readNode.Before(arrived) {
+			h.polls.readNode = p.Now
+			h.Holder.Read()
+		}
+		return false
+	}
+	return true
+}
+
+func (h *Healer) restageOf(s fault.Staging) *restage {
+	r := h.work.restages[s.Volume]
+	if r == nil || r.serial != s.Serial {
+		r = &restage{machine: machine{subject: "restage " + s.Path, phase: idle}, serial: s.Serial}
+		h.work.restages[s.Volume] = r
+	}
+	return r
+}
+
+// progress tells the plan how far each restage has come.
+func (h *Healer) progress() map[fault.Volume]policy.Progress {
+	all := map[fault.Volume]policy.Progress{}
+	for volume, s := range h.pass.Snapshot.Stagings {
+		r := h.restageOf(s)
+		progress := policy.Progress{Began: r.hold.began, Thorough: r.hold.second || r.phase == failed}
+		if r.volume != nil {
+			progress.Claims = r.volume.Claims
+		}
+		switch {
+		case r.holding():
+			// A clear is due, which needs certainty that no pod is waiting for the volume.
+			clearDue := s.Supply == fault.DeadShared && (r.phase == clearing || r.phase == unmounting && h.pass.passed(r.entered.Add(unstageTime)))
+			progress.Stage, progress.Thorough = policy.Holding, progress.Thorough || clearDue
+		case r.phase == following, r.phase == tainting && r.end == following:
+			progress.Stage = policy.Following
+		case r.phase != idle && r.phase != tainting:
+			progress.Stage = policy.Ended
+		}
+		all[volume] = progress
+	}
+	return all
+}
+
+// deadlineOf returns when a hold that began now would end. Taking over from another agent does not make it longer than deleting needs.
+func (h *Healer) deadlineOf(v *policy.StagedVolume, w policy.Work) time.Time {
+	if h.pass.Progress[v.Volume].Stage == policy.Following && len(w.Cases) == 0 {
+		return h.pass.taint.Foreign.WorkDeadline()
+	}
+	return v.Verdict.Until
+}
+
+func (h *Healer) advanceRestages(admittedWork []policy.Work) {
+	p := &h.pass
+	deadlines := map[fault.Volume]time.Time{}
+	for _, w := range admittedWork {
+		for _, v := range w.Volumes {
+			deadlines[v.Volume] = h.deadlineOf(v, w)
+		}
+	}
+	for volume, r := range h.work.restages {
+		v := p.plan.StagedVolumes[volume]
+		if v == nil {
+			if r.phase != idle && r.phase != done {
+				h.enter(&r.machine, restageFacts{standing: healed}.next(r.phase, r.end))
+			}
+			delete(h.work.restages, volume)
 			continue
 		}
-		r := h.restagings[staging.Volume]
-		if r == nil || !r.staging.StagedAt.Equal(staging.StagedAt) {
-			r = &restaging{}
-		}
-		r.staging, r.users, r.verdict = staging, nil, policy.Verdict{Action: policy.Ignore}
-		if r.holding() && !h.now.Before(r.deadline) {
-			r.deadline = time.Time{}
-		}
-		current[staging.Volume] = r
-	}
-	h.restagings = current
-	if len(current) == 0 {
-		return
-	}
-	h.noteHarm(all)
-	incomplete := h.findUsers(all)
-	for _, r := range current {
-		h.judge(r, incomplete)
-	}
-	spreadObstacles(current)
-	for _, r := range current {
-		if r.verdict.Action != policy.Delete || h.cfg.DryRun {
-			r.deadline = time.Time{}
-		}
-		for _, p := range r.users {
-			if r.verdict.Action != policy.Delete && p.verdict.Action == policy.Delete {
-				p.verdict = r.verdict
-			}
-		}
-	}
-}
-
-func (h *Healer) noteHarm(all patients) {
-	taint := h.Holder.Status()
-	for _, p := range all {
-		for _, a := range p.Ailments {
-			r := h.restagings[a.Volume]
-			if r == nil || !a.Dead() || p.Pod.Finished {
-				continue
-			}
-			if p.Pod.Terminating() {
-				// It went for another of its volumes, or in an earlier agent's hold.
-				r.begun = r.begun || !r.held && (h.removed(p.Pod) || taint.Inherited && r.staging.Bare)
-				r.harmed = r.harmed || r.begun
-			} else {
-				r.harmed = r.harmed || p.verdict.Reason != policy.MayFinish
-			}
-		}
-	}
-	for _, r := range h.restagings {
-		if !r.harmed && !r.staging.Bare {
-			r.harmed = h.seenSince(r.staging.Connection.Noticed.Add(unstageTime))
-		}
-	}
-}
-
-// findUsers lists each harmed volume's users. A pod that has no mount yet is
-// known only by its claims; while one is being looked up, the result is a verdict to go by.
-func (h *Healer) findUsers(all patients) (incomplete *policy.Verdict) {
-	wanted := false
-	for _, r := range h.restagings {
-		wanted = wanted || r.harmed && h.cfg.Restage && h.cfg.Drivers.Passes(r.staging.Volume.Driver)
-	}
-	everyone := slices.DeleteFunc(h.Pods.All(), func(pod *policy.Pod) bool { return pod.Finished })
-	slices.SortFunc(everyone, func(a, b *policy.Pod) int { return strings.Compare(a.UID, b.UID) })
-	for _, pod := range everyone {
-		if p := all[pod.Key]; p != nil {
-			for _, a := range p.Ailments {
-				h.restagings[a.Volume].enlist(p)
-			}
-		}
-	}
-	if !wanted {
-		return nil
-	}
-	// Pending pods come first. A running pod whose own mount works has to go only for the sake of another.
-	for _, pending := range []bool{true, false} {
-		for _, pod := range everyone {
-			for _, volume := range pod.Volumes {
-				if volume.Claim == "" || pod.Pending != pending {
-					continue
-				}
-				l := h.source(pod, volume)
-				if !l.known {
-					incomplete = new(unanswered(l.err))
-				}
-				if r := h.restagings[l.value.Volume]; r != nil && r.harmed && (pending || len(r.users) > 0) && !slices.Contains(r.users, all[pod.Key]) {
-					p := all.add(pod, policy.Ailment{Source: l.value, Connection: r.staging.Connection, Staged: true})
-					h.decide(p)
-					r.enlist(p)
-				}
-			}
-		}
-	}
-	return incomplete
-}
-
-func (r *restaging) enlist(p *patient) {
-	if r == nil || slices.Contains(p.restagings, r) {
-		return
-	}
-	r.users, p.restagings = append(r.users, p), append(p.restagings, r)
-}
-
-func (h *Healer) judge(r *restaging, incomplete *policy.Verdict) {
-	volume := policy.Volume{Staging: r.staging, Holding: r.holding(), Begun: r.begun, Budget: h.Holder.Budget()}
-	toDelete := false
-	for _, p := range r.users {
-		if r.holding() {
-			h.hurry(p, r)
-		}
-		mounted := slices.ContainsFunc(p.Ailments, func(a policy.Ailment) bool { return a.Volume == r.staging.Volume && !a.Staged })
-		volume.Users = append(volume.Users, policy.User{Pod: p.Pod, Verdict: p.verdict, Mounted: mounted})
-		toDelete = toDelete || !p.Pod.Terminating()
-	}
-	if !r.harmed || !toDelete && !r.holding() && (!r.begun || len(r.users) == 0) {
-		r.verdict = policy.Verdict{Action: policy.Wait, Reason: policy.Restaging}
-		return
-	}
-	r.verdict = policy.Restage(volume, h.cfg, h.now)
-	if r.verdict.Action == policy.Delete && !r.holding() {
-		r.verdict = h.mayHold(r, incomplete)
-	}
-	if r.verdict.Action != policy.Delete {
-		h.wakeAt(r.verdict.Until)
-	}
-}
-
-// hurry lets a pod go that landed on the bare directory during the hold, before it writes there.
-func (h *Healer) hurry(p *patient, r *restaging) {
-	onBare := func(a policy.Ailment) bool { return a.Connection == nil && a.Volume == r.staging.Volume }
-	if i := slices.IndexFunc(p.Ailments, onBare); i >= 0 {
-		p.Ailments = slices.Clone(p.Ailments)
-		p.Ailments[i].Connection = r.staging.Connection
-		h.decide(p)
-	}
-}
-
-// mayHold adds what the policy cannot know to its verdict that a hold should begin.
-func (h *Healer) mayHold(r *restaging, incomplete *policy.Verdict) policy.Verdict {
-	if incomplete != nil {
-		return *incomplete
-	}
-	if verdict, open := h.breaker.open(r.attempt(), h.now); open {
-		return verdict
-	}
-	if h.cfg.Method != config.Evict || h.cfg.DryRun {
-		return r.verdict
-	}
-	// A hold in which a disruption budget lets nothing go would be for nothing.
-	for _, p := range r.users {
-		if p.Pod.Terminating() {
-			continue
-		}
-		pod := p.Pod
-		trial := h.evictable.get(h, pod.UID, func(ctx context.Context) (struct{}, error) {
-			return struct{}{}, removal{pod: pod, evict: true, trial: true}.send(ctx, h.Client)
+		r.volume = v
+		deadline, passedGate := deadlines[volume]
+		// Work that ends in this pass was planned as it stood before, so it has to pass the gate anew.
+		mayBegin := passedGate && !r.holding() && r.phase != plugging
+		h.advance(&r.machine, func() phase { return h.restageFacts(r, mayBegin).next(r.phase, r.end) }, func(from phase) {
+			h.restageEntered(r, from, deadline)
 		})
-		if budgetRefused(trial.err) {
-			return policy.Verdict{Action: policy.Spare, Reason: policy.EvictionRefused, Detail: "pod " + pod.String() + ": " + quote(trial.err)}
+		if r.phase == tainting {
+			r.hold.deadline = deadline // the hold's time counts from when the taint is on
 		}
-		if !trial.known && !apierrors.IsNotFound(trial.err) {
-			return unanswered(trial.err)
-		}
+		h.stepRestage(r)
 	}
-	return r.verdict
 }
 
-func (r *restaging) attempt() attempt {
-	s := r.staging
-	return attempt{key: "volume " + s.Volume.Driver + " " + s.Volume.Handle, born: s.StagedAt, died: s.Connection.Noticed, ownRound: true}
+func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
+	p, v := &h.pass, r.volume
+	f := restageFacts{supply: v.Supply, vacant: len(v.Users) == 0 && len(v.Pods) == 0}
+	_, paused := h.paused(policy.Work{})
+	switch {
+	case r.holding() && p.passed(r.hold.deadline):
+		f.standing = outOfTime
+	case r.holding() && v.Verdict.Action == policy.Delete && !paused, !r.holding() && mayBegin:
+		f.standing = admitted
+	}
+	if p.taint.Covers(r.hold.began, p.Now) && r.phase != following {
+		f.taint = ownTaint
+	} else if p.taint.On() {
+		f.taint = foreignTaint
+	}
+	switch r.phase {
+	case following:
+		f.overdue = p.passed(p.taint.Foreign.Deadline) || h.lockedOut(v) || h.work.stopping
+		f.touched = p.taint.Foreign.Names(v.Volume) || v.UnderWay()
+	case unmounting:
+		f.overdue, f.mayClear = v.Supply == fault.DeadShared && h.seenSince(r.entered.Add(unstageTime)), h.mayClear(r)
+	case retrying:
+		f.kubeletDone = h.kubeletDone(r)
+	case plugging:
+		f.overdue = p.passed(r.entered.Add(plugTime))
+		f.safeToRelease = h.lookedAfterChange(&r.machine) && !h.needsPlug(r) && !slices.ContainsFunc(v.Users, h.removalPending)
+	}
+	return f
 }
 
-// spreadObstacles stops a hold from beginning if a user also has another volume that cannot be restaged yet.
-func spreadObstacles(all map[fault.Volume]*restaging) {
-	for spread := true; spread; {
-		spread = false
-		for _, r := range all {
-			for _, p := range r.users {
-				for _, other := range p.restagings {
-					if r.verdict.Action == policy.Delete && !r.holding() && other.verdict.Action != policy.Delete && !p.Pod.Terminating() {
-						r.verdict, spread = other.verdict, true
-					}
-				}
-			}
+// mayClear needs the taint and a current list of pods: the path is bare from the clear until kubelet has unstaged.
+func (h *Healer) mayClear(r *restage) bool {
+	p := &h.pass
+	return p.MayChangeMounts() && r.volume.Unused && p.taint.Covers(r.hold.began, p.Now) && h.Pods.Trouble().Since.IsZero()
+}
+
+// kubeletDone covers a dead mount that answers stat from the kernel's cache, or that a new pod has stumbled on.
+// kubelet then counts the volume as unstaged but keeps its record, and stages it again for the next pod.
+// That is safe only if the driver has forgotten the volume too, or it says OK and mounts nothing.
+func (h *Healer) kubeletDone(r *restage) bool {
+	p, v := &h.pass, r.volume
+	repairsItself := p.Config.DriverSettings[v.Volume.Driver].Wait > 0
+	mayRemember := (v.Condition.Plug || repairsItself) && !p.Snapshot.Drivers[v.Volume.Driver].Started.After(v.Condition.Noticed)
+	switch {
+	case !r.hold.leftDead, mayRemember, v.Watched.IsZero():
+		return false
+	case v.Tried.After(r.entered):
+		return false // it has failed on the empty path too, and will go on
+	case r.hold.hadMounts && v.Tried.Before(r.hold.began):
+		return false // it has not even begun
+	case len(v.Users) > 0:
+		return true // kubelet stages the volume for this pod, whether or not it had finished
+	default:
+		return p.passed(r.entered.Add(min(r.entered.Sub(v.Vacant)+retryMargin, maxQuiet)))
+	}
+}
+
+// needsPlug also holds while the supply is unknown, as it is for a moment after any change.
+func (h *Healer) needsPlug(r *restage) bool {
+	return h.pass.MayChangeMounts() && !r.change.needless && r.volume.Supply != fault.DeadShared
+}
+
+func (h *Healer) restageEntered(r *restage, from phase, deadline time.Time) {
+	p, v := &h.pass, r.volume
+	switch r.phase {
+	case tainting:
+		r.end, r.hold = from, holdRecord{began: p.Now, deadline: deadline, second: from == failed, users: map[fault.PodUID]*policy.Pod{}}
+	case removing:
+		if from == tainting {
+			h.work.breaker.count(h.roundOfVolume(v), p.Now)
+			h.Reporter.Held()
+		}
+	case plugging:
+		r.end = halted
+		if from == following && p.passed(p.taint.Foreign.Deadline) || from != following && p.passed(r.hold.deadline) {
+			r.end = failed
+		}
+	case halted, failed:
+		if from == plugging {
+			h.restageEnded(r)
 		}
 	}
+}
+
+func (h *Healer) restageEnded(r *restage) {
+	p, v := &h.pass, r.volume
+	notDeleted := func(pod *policy.Pod) bool { return !pod.Terminating() && pod.Arrived.Before(r.hold.began) }
+	if r.phase == halted || slices.ContainsFunc(v.Users, notDeleted) {
+		h.work.breaker.inconclusive(v.Volume)
+	}
+	if r.phase == failed {
+		h.work.breaker.ranOut(v.Volume, p.Now)
+	}
+	if r.phase == failed || v.Supply == fault.Bare && !r.change.needless {
+		h.Reporter.RestageFailed(report.Restage{Staging: v.Staging, Users: r.allUsers(), Left: v.Users, MayChange: p.MayChangeMounts(), Err: r.change.err})
+	}
+}
+
+func (r *restage) allUsers() []*policy.Pod {
+	if len(r.hold.users) == 0 {
+		return r.volume.Users
+	}
+	return slices.Collect(maps.Values(r.hold.users))
+}
+
+// stepRestage does what the phase calls for. The taint and the deletions are seen to for all volumes at once.
+func (h *Healer) stepRestage(r *restage) {
+	p, v := &h.pass, r.volume
+	if r.holding() {
+		for _, pod := range v.Users {
+			r.hold.users[pod.Key] = pod
+		}
+		r.hold.hadMounts = r.hold.hadMounts || len(v.Pods) > 0
+		r.hold.leftDead = r.hold.leftDead || r.phase != removing && v.Supply == fault.DeadShared
+		h.recheckEvery(unstagePoll)
+	}
+	switch r.phase {
+	case following, tainting:
+		h.recheckEvery(driverPoll)
+	case removing:
+		if p.passed(r.entered.Add(foldersPoll)) {
+			h.resurveyEvery(foldersPoll)
+		}
+		// A pod that has got past the taint starts sooner than a deletion may arrive.
+		if landed := func(pod *policy.Pod) bool { return pod.Arrived.After(r.hold.began) }; slices.ContainsFunc(v.Users, landed) || r.hold.leftDead {
+			h.plugIfBare(r)
+		}
+	case clearing:
+		if v.Supply == fault.DeadShared && h.mayClear(r) {
+			h.changeStaging(r, fault.MountChange{Action: fault.Clear, Path: v.Path, Device: v.Condition.Device})
+		}
+	case plugging:
+		if h.needsPlug(r) {
+			h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: v.Path})
+		}
+	case done, halted, failed:
+		// kubelet is publishing the volume without having staged it. A plug goes too when a bind of the bare directory is unmounted.
+		if _, paused := h.paused(policy.Work{}); len(v.Pods) > 0 && !paused {
+			h.plugIfBare(r)
+		}
+	}
+}
+
+func (h *Healer) plugIfBare(r *restage) {
+	if r.volume.Supply == fault.Bare && h.pass.MayChangeMounts() {
+		h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: r.volume.Path})
+	}
+}
+
+func (h *Healer) changeStaging(r *restage, what fault.MountChange) {
+	users := r.allUsers()
+	h.changeMount(&r.machine, what, func() { h.Reporter.MountChanged(what, users) })
 }

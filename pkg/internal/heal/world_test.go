@@ -2,10 +2,10 @@ package heal
 
 import (
 	"fmt"
-	"maps"
 	"math/rand/v2"
 	"slices"
 	"strconv"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -16,63 +16,156 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// world simulates a node on synctest's clock: its kernel, kubelet, controllers
+const tick = 250 * time.Millisecond
+
+// world simulates a node on synctest's clock: its kernel, kubelet, driver, controllers
 // and API server. It is for orders of events, and spans of time, that real ones cannot give.
 type world struct {
 	t      *testing.T
 	random *rand.Rand
 	cfg    *config.Config
+	// background has the requests that the API server is still working on, and its watches.
+	background sync.WaitGroup
 
-	mu        sync.Mutex
-	luck      *rand.Rand // for what the agent's requests set off
-	serial    uint64
-	pods      []*simPod
-	volumes   []*simVolume
-	unplaced  []*simPod // replacements that wait for the scheduler
-	tainted   bool
-	nodeRV    int
+	mu       sync.Mutex
+	luck     *rand.Rand // for what the agents' requests set off
+	serial   uint64
+	pods     []*simPod
+	former   []*simPod // every pod that there has been
+	volumes  []*simVolume
+	unplaced []*simPod // replacements that wait for the scheduler
+	agents   []*simAgent
+	node     simNode
+	troubles
+	driverStarted, driverLastDown time.Time
+
 	deletions []time.Time
-	events    []string
+	events    []simEvent
+	changes   map[fault.MountAction]int
+}
 
-	driverDown, informerLags, daemonsDie, keepStaged, deletesFail bool
-	uneven                                                        bool // kubelet takes longer over some pods than others
-	errorRate                                                     float64
+// troubles is what can be wrong with the world at a time.
+type troubles struct {
+	driverDown, runtimeDown, informerLags, daemonsDie, unstageFails bool
+	uneven                                                          bool // kubelet takes longer over some pods than others
+	api                                                             apiTrouble
+}
 
-	snapshot *fault.Snapshot
-	informed map[fault.PodUID]*policy.Pod
-	agent    *simAgent
+type simEvent struct {
+	about, text string
+}
+
+// quirk is a way in which a real driver misbehaves.
+type quirk int
+
+const (
+	unstageLeavesDead  quirk = iota // and says OK
+	unstageFailsOnDead              // and until one succeeds, staging says OK and mounts nothing
+	statIsCached                    // so kubelet does not notice that a mount is dead
+	unpublishFailsOnDead
+	unpublishFailsOnNone
+	sharesOneMount // without staging
+)
+
+// The driver that remembers volumes has a wait, as the real one does.
+const plainDriver, rememberingDriver = "plain", "remembering"
+
+type simVolume struct {
+	fault.Volume
+	staged bool
+	quirks []quirk
+
+	mount      *simConn // at the staging path, or shared by the driver
+	record     bool
+	kubelet    deviceState
+	remembered bool
+	retry      backoff
+	tried      time.Time
+	stagings   int
+	// blamed is when the agent deleted a user or cleared the path, while the volume has been broken since.
+	blamed time.Time
+}
+
+func (v *simVolume) has(q quirk) bool { return slices.Contains(v.quirks, q) }
+func (v *simVolume) path() string     { return "/staging/" + v.Handle }
+func (v *simVolume) bare() bool       { return v.staged && v.mount == nil && v.kubelet == deviceMounted }
+func (v *simVolume) broken() bool     { return v.staged && (v.mount.dead() || v.bare()) }
+
+type simConn struct{ fault.Condition }
+
+func (c *simConn) dead() bool { return c != nil && c.State == fault.Dead }
+
+func (c *simConn) kill() {
+	if c != nil && !c.dead() {
+		c.State, c.Cause.Kind, c.Began, c.Noticed = fault.Dead, fault.Killed, time.Now(), time.Now()
+	}
 }
 
 type simPod struct {
 	policy.Pod
 	volumes []*simVolume
-	mounts  map[*simVolume]*fault.Connection
-	leaveAt time.Time
+	targets map[*simVolume]*target
+	// container has what the running container has mounted: nil for a plain directory. It is nil itself if none runs.
+	container            map[*simVolume]*simConn
+	leaveAt, brokenSince time.Time
+	deletedByAgent       time.Time
+	hadLive              map[*simVolume]bool
 }
 
-type simVolume struct {
-	fault.Volume
-	staged   bool
-	staging  *fault.Connection // nil if unstaged
-	stagedAt time.Time
+// target is kubelet's record of a pod's volume, and what is mounted there.
+type target struct {
+	conn     *simConn
+	bareBind bool // beneath conn, if both are there
+	plug     bool
+	retry    backoff
 }
 
-func dead(c *fault.Connection) bool { return c != nil && c.State == fault.Dead }
+func (p *simPod) path(v *simVolume) string { return "/pods/" + p.Name + "/" + v.Handle }
+func (p *simPod) excluded() bool           { return p.Annotation == policy.AnnotationReport }
 
-func (p *simPod) spared() bool { return p.Annotation == policy.AnnotationReport || p.Owner.Kind == "" }
+func (p *simPod) spared() bool {
+	return p.excluded() || p.Owner.Kind == "" || p.inContainer(func(c *simConn) bool { return c == nil })
+}
+
+func (p *simPod) inContainer(match func(*simConn) bool) bool {
+	return p.container != nil && slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return match(p.container[v]) })
+}
 
 func (p *simPod) broken() bool {
-	return slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return dead(p.mounts[v]) || dead(v.staging) })
+	return p.inContainer((*simConn).dead) || slices.ContainsFunc(p.volumes, func(v *simVolume) bool {
+		return v.broken() || p.targets[v] != nil && p.targets[v].conn.dead()
+	})
 }
 
-func newWorld(t *testing.T, seed uint64) *world {
-	w := &world{t: t, random: rand.New(rand.NewPCG(seed, 0)), luck: rand.New(rand.NewPCG(seed, 1)), cfg: config.Default()}
-	w.change(func() {})
-	return w
+func (p *simPod) update() {
+	version, _ := strconv.Atoi(p.ResourceVersion)
+	p.ResourceVersion = strconv.Itoa(version + 1)
 }
 
-func (w *world) volume(staged bool) *simVolume {
-	v := &simVolume{Volume: fault.Volume{Driver: "driver", Handle: fmt.Sprint("volume-", len(w.volumes))}, staged: staged}
+// simulate also fails if a goroutine outlives the agents.
+func simulate(t *testing.T, seed uint64, scenario func(*world)) {
+	t.Helper()
+	synctest.Test(t, func(t *testing.T) {
+		w := &world{
+			t: t, random: rand.New(rand.NewPCG(seed, 0)), luck: rand.New(rand.NewPCG(seed, 1)), cfg: config.Default(),
+			driverStarted: time.Now(), changes: map[fault.MountAction]int{},
+		}
+		w.cfg.DriverSettings[rememberingDriver] = config.Driver{Wait: 5 * time.Second}
+		defer func() {
+			for len(w.agents) > 0 {
+				w.stop(w.agents[0])
+			}
+			w.background.Wait()
+		}()
+		scenario(w)
+	})
+}
+
+func (w *world) volume(staged bool, quirks ...quirk) *simVolume {
+	v := &simVolume{Volume: fault.Volume{Driver: plainDriver, Handle: fmt.Sprint("volume-", len(w.volumes))}, staged: staged, quirks: quirks}
+	if v.has(unstageFailsOnDead) {
+		v.Driver = rememberingDriver
+	}
 	w.volumes = append(w.volumes, v)
 	return v
 }
@@ -80,11 +173,12 @@ func (w *world) volume(staged bool) *simVolume {
 // workload adds replicas of a ReplicaSet.
 func (w *world) workload(replicas int, grace time.Duration, volumes ...*simVolume) *simPod {
 	w.serial++
+	name := fmt.Sprint("set-", w.serial)
 	template := &simPod{volumes: volumes, Pod: policy.Pod{
-		Namespace: "ns", Grace: grace, Owner: policy.Owner{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: "set", UID: fmt.Sprint(w.serial)},
+		Namespace: "ns", Grace: grace, Owner: policy.Owner{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: name, UID: name},
 	}}
 	for _, v := range volumes {
-		template.Volumes = append(template.Volumes, policy.PodVolume{Claim: v.Handle})
+		template.Volumes = append(template.Volumes, policy.PodVolume{Claim: v.Handle, MountPaths: []string{"/" + v.Handle}})
 	}
 	for range replicas {
 		w.unplaced = append(w.unplaced, template)
@@ -92,18 +186,15 @@ func (w *world) workload(replicas int, grace time.Duration, volumes ...*simVolum
 	return template
 }
 
-func (w *world) place(template *simPod) {
+func (w *world) placeNext() {
+	template := w.unplaced[0]
+	w.unplaced = w.unplaced[1:]
 	w.serial++
-	p := &simPod{Pod: template.Pod, volumes: template.volumes, mounts: map[*simVolume]*fault.Connection{}}
+	p := &simPod{Pod: template.Pod, volumes: template.volumes, targets: map[*simVolume]*target{}, hadLive: map[*simVolume]bool{}}
 	p.Name = fmt.Sprint("pod-", w.serial)
 	p.UID, p.Key, p.ResourceVersion = p.Name, fault.PodUID(p.Name), "1"
-	p.Pending, p.Finished, p.Deadline, p.Arrived = true, false, time.Time{}, time.Now().Add(1) // just after its cause
-	w.pods = append(w.pods, p)
-}
-
-func (p *simPod) update() {
-	version, _ := strconv.Atoi(p.ResourceVersion)
-	p.ResourceVersion = strconv.Itoa(version + 1)
+	p.Pending, p.Started, p.Finished, p.Deadline, p.Arrived = true, false, false, time.Time{}, time.Now()
+	w.pods, w.former = append(w.pods, p), append(w.former, p)
 }
 
 func (w *world) terminate(p *simPod) {
@@ -113,57 +204,33 @@ func (w *world) terminate(p *simPod) {
 	}
 }
 
-func (w *world) connect() *fault.Connection {
+func (w *world) newConn() *simConn {
 	w.serial++
-	c := &fault.Connection{ID: w.serial, State: fault.Healthy}
+	return &simConn{fault.Condition{ID: w.serial, Device: fault.Device(w.serial), State: fault.Healthy}}
+}
+
+func (w *world) startDaemon() *simConn {
+	c := w.newConn()
 	if w.daemonsDie {
-		kill(c)
+		c.kill()
 	}
 	return c
 }
 
-func kill(c *fault.Connection) {
-	if c != nil && !dead(c) {
-		c.State, c.Cause.Kind, c.Began, c.Noticed = fault.Dead, fault.Killed, time.Now(), time.Now()
-	}
-}
-
-// step does a little of the scheduler's and kubelet's work.
-func (w *world) step() {
-	for _, p := range w.pods {
-		if !p.Pending || p.Terminating() || w.driverDown || w.uneven && w.random.IntN(2) == 0 {
-			continue
-		}
-		for _, v := range p.volumes {
-			if v.staged && v.staging == nil {
-				v.staging, v.stagedAt = w.connect(), time.Now()
-			}
-			if p.mounts[v] = v.staging; !v.staged {
-				p.mounts[v] = w.connect()
-			}
-		}
-		p.Pending = false
-		p.update()
-	}
-	for ; len(w.unplaced) > 0 && !w.tainted; w.unplaced = w.unplaced[1:] {
-		w.place(w.unplaced[0])
-	}
-	if w.driverDown {
-		return
-	}
-	w.pods = slices.DeleteFunc(w.pods, func(p *simPod) bool { return p.Terminating() && time.Now().After(p.leaveAt) })
+func (w *world) restartDriver() {
+	w.driverDown, w.driverStarted = false, time.Now()
 	for _, v := range w.volumes {
-		if !w.keepStaged && len(w.users(v)) == 0 {
-			v.staging = nil
-		}
+		v.remembered = false
 	}
 }
 
 func (w *world) users(v *simVolume) []*simPod {
-	return slices.DeleteFunc(slices.Clone(w.pods), func(p *simPod) bool { return p.Finished || !slices.Contains(p.volumes, v) })
+	return slices.DeleteFunc(slices.Clone(w.pods), func(p *simPod) bool {
+		return p.targets[v] == nil && (p.Finished || !slices.Contains(p.volumes, v))
+	})
 }
 
-// change alters the world, shows the agent, and waits until that has done all it can.
+// change alters the world, shows the agents, and waits until they have done all they can.
 func (w *world) change(f func()) {
 	synctest.Wait()
 	w.mu.Lock()
@@ -173,41 +240,31 @@ func (w *world) change(f func()) {
 	synctest.Wait()
 }
 
+func (w *world) publish() {
+	for _, a := range w.agents {
+		a.survey()
+		a.inform()
+	}
+}
+
+// run lets time pass, until a condition holds.
 func (w *world) run(period, step time.Duration, until func() bool) {
 	for end := time.Now().Add(period); time.Now().Before(end); time.Sleep(step) {
 		done := false
-		if w.change(func() { w.step(); done = until != nil && until() }); done {
+		if w.change(func() { w.step(); w.checkSilence(); done = until != nil && until() }); done {
 			return
 		}
 	}
 }
 
-func (w *world) publish() {
-	published := map[*fault.Connection]*fault.Connection{}
-	copyOf := func(c *fault.Connection) *fault.Connection {
-		if published[c] == nil {
-			published[c] = new(*c)
-		}
-		return published[c]
-	}
-	s := &fault.Snapshot{Surveyed: time.Now(), SeesContainers: true}
-	informed := map[fault.PodUID]*policy.Pod{}
-	for _, p := range w.pods {
-		informed[p.Key] = new(p.Pod)
-		for v, c := range p.mounts {
-			copyOf(c).Uses = append(copyOf(c).Uses, fault.Use{Pod: p.Key, Kind: fault.CSI, Name: v.Handle, Volume: v.Volume})
+func (w *world) count(texts ...string) (n int) {
+	w.t.Helper()
+	for _, event := range w.events {
+		if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(event.about+" "+event.text, text) }) {
+			n++
 		}
 	}
-	for _, v := range w.volumes {
-		if dead(v.staging) {
-			s.Stagings = append(s.Stagings, fault.Staging{Volume: v.Volume, StagedAt: v.stagedAt, Connection: copyOf(v.staging), DriverUp: !w.driverDown})
-		}
-	}
-	s.Connections = slices.Collect(maps.Values(published))
-	if w.snapshot = s; !w.informerLags {
-		w.informed = informed
-	}
-	if w.agent != nil {
-		w.agent.changed.Raise()
-	}
+	return n
 }
+
+func (w *world) saw(texts ...string) bool { return w.count(texts...) > 0 }

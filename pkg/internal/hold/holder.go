@@ -1,220 +1,237 @@
 // Package hold keeps new pods off the node, with a taint, while kubelet unstages a volume.
+//
+// The taint's value has its deadline and its volumes, so any agent on the node can continue or end it.
+// Nothing counts as written until it has been read back.
 package hold
 
 import (
 	"context"
 	"log/slog"
-	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-const (
-	// A node is held for at most budget in any window.
-	budget = 5 * time.Minute
-	window = 30 * time.Minute
-
-	retryPause = 500 * time.Millisecond
-	// The taint is checked during a hold, since an agent that is being replaced takes it off.
-	checkPause = time.Second
-	// A taint from an earlier agent stays for a moment, in case its hold is still
-	// needed. That counts from the first deadline set, which may take startUp.
-	inheritance = 500 * time.Millisecond
-	startUp     = 5 * time.Second
-)
-
-// Holder keeps the node's taint in step with the wanted deadline.
+// Holder keeps the node's taint level with what the healer wants.
 type Holder struct {
-	client  rest.Interface
-	node    string
-	log     *slog.Logger
-	wake    wake.Signal
-	changed wake.Signal
-	steered wake.Signal
+	client   rest.Interface
+	node     string
+	log      *slog.Logger
+	look     wake.Signal
+	changed  wake.Signal
+	watching atomic.Bool
 
-	mu     sync.Mutex
-	until  time.Time
-	status Status
-	spans  []span
+	mu        sync.Mutex
+	state     state
+	complaint string // the error last logged
 }
-
-// Status is the state of the taint.
-type Status struct {
-	Since     time.Time // when the taint went on, or zero if it is off
-	Held      bool      // it is on, and no release has begun
-	Inherited bool      // an earlier agent left it, and it is about to go
-	Refused   error     // why the API server will not have it written
-}
-
-type span struct{ from, to time.Time }
 
 // New returns a holder, which does nothing until Run is called.
 func New(client rest.Interface, node string, log *slog.Logger) *Holder {
-	return &Holder{client: client, node: node, log: log, wake: wake.New(), changed: wake.New(), steered: wake.New()}
+	return &Holder{client: client, node: node, log: log, look: wake.New(), changed: wake.New(), state: state{own: map[taint]time.Time{}}}
 }
 
-// HoldUntil sets the deadline. The zero time releases the node.
-func (h *Holder) HoldUntil(deadline time.Time) {
+// Hold asks for the taint.
+func (h *Holder) Hold(need Need) { h.want(wish{Need: need}) }
+
+// Read asks for the Node to be read again now.
+func (h *Holder) Read() { h.look.Raise() }
+
+// Release asks for the taint to go, unless its value has changed since the status that the healer has judged.
+func (h *Holder) Release(judged Status) { h.want(wish{release: judged.taint}) }
+
+// Leave asks for no change.
+func (h *Holder) Leave() { h.want(wish{}) }
+
+func (h *Holder) want(w wish) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if now := time.Now(); h.until.After(now) != deadline.After(now) {
-		h.wake.Raise()
+	now, old := time.Now(), h.state.wish
+	wasLevel := h.state.next(now) == h.state.status.taint
+	h.state.wish = w
+	// A wish that is already waiting for a retry does not hurry that.
+	if level := h.state.next(now) == h.state.status.taint; wasLevel && !level || w.holds() != old.holds() {
+		h.look.Raise()
 	}
-	h.until = deadline
-	h.steered.Raise()
 }
 
 // Status returns the state of the taint.
 func (h *Holder) Status() Status {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.status
+	return h.state.status
 }
 
-// Changed is signalled after Status has changed. It serves one receiver.
+// Changed is signalled after the Node has been read, or could not be. It serves one receiver.
 func (h *Holder) Changed() <-chan struct{} { return h.changed }
 
 // Budget returns for how much longer the node may be held.
 func (h *Holder) Budget() time.Duration {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	start, left := time.Now().Add(-window), budget
-	h.spans = slices.DeleteFunc(h.spans, func(s span) bool { return s.to.Before(start) })
-	for _, s := range h.spans {
-		left -= min(s.to.Sub(s.from), s.to.Sub(start))
-	}
-	if !h.status.Since.IsZero() {
-		left -= time.Since(h.status.Since)
-	}
-	return left
+	return h.state.budgetLeft(time.Now())
 }
 
-func (h *Holder) update(change func(*Status)) {
+// Run keeps the taint level until ctx ends. It leaves the taint as it is then, for the next agent.
+func (h *Holder) Run(ctx context.Context) {
+	var watcher sync.WaitGroup
+	defer watcher.Wait()
+	watcher.Go(func() { h.watch(ctx) })
+	var inDoubtUntil time.Time
+	for {
+		sent := time.Now()
+		wrote, err := h.level(ctx)
+		if ctx.Err() != nil {
+			break
+		}
+		if wrote && pods.MayStillCommit(err) {
+			inDoubtUntil = time.Now().Add(lateCommitTime)
+		}
+		busy := h.finish(err, sent)
+		var again <-chan time.Time
+		if pause, needed := h.pause(err, busy, time.Now().Before(inDoubtUntil)); needed {
+			again = time.After(pause)
+		}
+		select {
+		case <-ctx.Done():
+		case <-h.look:
+		case <-again:
+		}
+	}
+	if h.Status().On() {
+		h.log.Warn(`leaving the taint for the next agent; if there will be none, run "fusewatch release"`, "node", h.node)
+	}
+}
+
+// level reads the Node, and writes it until a reading shows the taint as wanted.
+func (h *Holder) level(ctx context.Context) (wrote bool, err error) {
+	for writes := 0; ; writes++ {
+		sent := time.Now()
+		node, err := getNode(ctx, h.client, h.node)
+		if err != nil {
+			return wrote, err
+		}
+		want := h.observe(taintOf(node), sent)
+		if want == taintOf(node) {
+			return wrote, nil
+		}
+		if writes == maxWrites {
+			return wrote, errNotKept
+		}
+		wrote = true
+		if err = writeTaint(ctx, h.client, node, want); apierrors.IsConflict(err) {
+			h.disown(want)
+		} else if err != nil {
+			return wrote, err
+		}
+	}
+}
+
+// observe takes a reading, and returns the taint to write, or else the one that was read.
+func (h *Holder) observe(read taint, sent time.Time) taint {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	change(&h.status)
-	h.changed.Raise()
-}
-
-// Run keeps the taint in step until ctx ends, and then takes it off.
-func (h *Holder) Run(ctx context.Context) {
-	maybeOn := h.inherit(ctx)
-	var failure string
-	for ctx.Err() == nil {
-		h.mu.Lock()
-		left := time.Until(h.until)
-		want := left > 0
-		h.status.Held, h.status.Inherited = h.status.Held && want, h.status.Inherited && want
-		h.mu.Unlock()
-
-		var pause <-chan time.Time
-		if want || maybeOn {
-			err := h.write(ctx, want)
-			// A write that failed may still have been carried out, unless it was refused.
-			maybeOn = err == nil && want || err != nil && (maybeOn || !refusal(err))
-			switch {
-			case refusal(err):
-				pause = time.After(10 * retryPause)
-			case err != nil:
-				pause = time.After(retryPause)
-			case want:
-				pause = time.After(min(left, checkPause))
-			}
-			if err == nil {
-				failure = ""
-			} else if err.Error() != failure && ctx.Err() == nil {
-				failure = err.Error()
-				h.log.Error("cannot change the node's taint; trying again", "hold", want, "error", err)
-			}
-		}
-		select {
-		case <-ctx.Done():
-		case <-h.wake:
-		case <-pause:
-		}
+	defer h.changed.Raise()
+	now, before := time.Now(), h.state.status
+	h.state.observe(read, sent, now)
+	switch {
+	case read.on && !before.On():
+		h.log.Info("the node is held while a volume is staged again", "node", h.node, "until", h.state.status.Deadline)
+	case !read.on && before.On():
+		h.log.Info("released the node", "node", h.node, "after", now.Sub(before.Since))
 	}
-	if maybeOn {
-		h.releaseAtExit(ctx)
+	want := h.state.next(now)
+	if want.on && want != read {
+		h.state.sending(want, now)
 	}
+	return want
 }
 
-func refusal(err error) bool {
-	return apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsNotFound(err)
+// disown is for a write that met a conflict: another agent may have chosen the same value.
+func (h *Holder) disown(t taint) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	delete(h.state.own, t)
 }
 
-// inherit reports whether the taint may be on already.
-func (h *Holder) inherit(ctx context.Context) bool {
-	request, cancel := context.WithTimeout(ctx, 2*time.Second)
-	defer cancel()
-	node, err := getNode(request, h.client, h.node)
-	if apierrors.IsNotFound(err) {
+// finish records how an attempt went, and reports whether the taint is on or wanted.
+func (h *Holder) finish(err error, sent time.Time) (busy bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	defer h.changed.Raise()
+	status := &h.state.status
+	busy = status.On() || h.state.wish.holds()
+	if status.Trouble = pods.TroubleAfter(status.Trouble, err, sent); err == nil {
+		h.complaint = ""
+	}
+	switch {
+	case status.Trouble.Error == h.complaint:
+	case apierrors.IsNotFound(err):
+		h.complaint = status.Trouble.Error
 		h.log.Warn("there is no such node; if its name is wrong, no pod will be healed", "node", h.node)
+	case busy:
+		h.complaint = status.Trouble.Error
+		h.log.Error("cannot change the node's taint; trying again", "hold", h.state.wish.holds(), "error", err)
 	}
-	if err != nil {
-		return !refusal(err)
-	}
-	if !slices.ContainsFunc(node.Spec.Taints, ours) {
-		return false
-	}
-	h.update(func(s *Status) { s.Since, s.Inherited = time.Now(), true })
-	select {
-	case <-ctx.Done():
-	case <-h.steered:
-	case <-time.After(startUp):
-	}
-	select {
-	case <-ctx.Done():
-	case <-h.wake:
-	case <-time.After(inheritance):
-	}
-	return true
+	return busy
 }
 
-func (h *Holder) write(ctx context.Context, on bool) error {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
-	defer cancel()
-	err := setTaint(ctx, h.client, h.node, on)
-	if !on && apierrors.IsNotFound(err) {
-		err = nil
+// pause returns when to read the Node again, if the watch does not say so first.
+func (h *Holder) pause(err error, busy, inDoubt bool) (pause time.Duration, needed bool) {
+	denied := pods.Refused(err) || apierrors.IsNotFound(err)
+	switch {
+	case denied && !busy:
+		return unwatchedPause, true
+	case denied, err != nil && !busy:
+		return refusalPause, true
+	case err != nil:
+		return retryPause, true
+	case busy:
+		return checkPause, true
+	case h.watching.Load():
+		return 0, false
+	case inDoubt:
+		return checkPause, true
+	default:
+		return unwatchedPause, true
 	}
-	h.update(func(s *Status) {
-		s.Refused = nil
-		switch {
-		case refusal(err):
-			s.Refused = err
-		case err != nil:
-		case on && !s.Held:
-			h.log.Info("holding the node while a volume is staged again", "node", h.node)
-			if s.Held, s.Inherited = true, false; s.Since.IsZero() {
-				s.Since = time.Now()
+}
+
+// watch has the Node read whenever its taint seems to differ from the last reading.
+func (h *Holder) watch(ctx context.Context) {
+	told := false
+	for pause := firstRewatch; ctx.Err() == nil; pause = min(2*pause, unwatchedPause) {
+		events, err := h.client.Get().Resource("nodes").Param("watch", "true").Param("resourceVersion", "0").
+			Param("fieldSelector", "metadata.name="+h.node).MaxRetries(0).Watch(ctx)
+		if apierrors.IsForbidden(err) {
+			if !told {
+				h.log.Info("the agent may not watch its Node, so it polls instead; the chart's RBAC has that right if restaging is on", "node", h.node)
 			}
-		case !on && !s.Since.IsZero():
-			h.log.Info("released the node", "node", h.node, "after", time.Since(s.Since))
-			h.spans = append(h.spans, span{s.Since, time.Now()})
-			*s = Status{}
+			told = true
+			wake.Sleep(ctx, noRightsPause)
+			continue
 		}
-	})
-	return err
-}
-
-func (h *Holder) releaseAtExit(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), 2*time.Second)
-	defer cancel()
-	for {
-		err := h.write(ctx, false)
 		if err == nil {
-			return
+			for event := range events.ResultChan() {
+				if node, ok := event.Object.(*corev1.Node); ok {
+					if h.watching.Store(true); taintOf(node) != h.Status().taint {
+						h.look.Raise()
+					}
+					pause = firstRewatch
+				}
+			}
+			events.Stop()
 		}
-		select {
-		case <-time.After(retryPause / 2):
-		case <-ctx.Done():
-			h.log.Error("exiting with the node perhaps still tainted; the next agent or \"fusewatch release\" removes the taint", "error", err)
-			return
+		if h.watching.Swap(false) {
+			h.look.Raise()
 		}
+		wake.Sleep(ctx, pause)
 	}
 }

@@ -3,6 +3,7 @@ package hold
 import (
 	"context"
 	"errors"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -20,11 +21,12 @@ func TestARequestThatTimesOutIsAFailure(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, on := range []bool{true, false} {
-		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
-		if err := setTaint(ctx, client, "node", on); !errors.Is(err, context.DeadlineExceeded) {
-			t.Errorf("setting the taint to %v with no answer gave %v", on, err)
-		}
-		cancel()
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	if err := release(ctx, client, "node"); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("a release with no answer gave %v", err)
+	}
+	if _, err := New(client, "node", slog.New(slog.DiscardHandler)).level(ctx); !errors.Is(err, context.DeadlineExceeded) {
+		t.Errorf("a hold with no answer gave %v", err)
 	}
 }

@@ -1,10 +1,15 @@
 package kubelet
 
 import (
+	"bytes"
 	"os"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
@@ -37,6 +42,19 @@ func SeesHostProcesses() bool {
 	}
 	comm, _ := os.ReadFile("/proc/1/comm")
 	return !InPod() || !SharesMounts("1") && string(comm) != "pause\n"
+}
+
+// Booted returns when the node's init process started. It needs hostPID.
+func Booted() time.Time {
+	const startTimeField, tick = 19, 10 * time.Millisecond
+	stat, _ := os.ReadFile("/proc/1/stat")
+	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
+	var uptime unix.Timespec
+	if len(fields) <= startTimeField || unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) != nil {
+		return time.Now()
+	}
+	ticks, _ := strconv.ParseInt(fields[startTimeField], 10, 64)
+	return time.Now().Add(time.Duration(ticks)*tick - time.Duration(uptime.Nano()))
 }
 
 // SharesMounts reports whether a process is in this one's mount namespace.

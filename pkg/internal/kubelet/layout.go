@@ -1,11 +1,8 @@
-// Package kubelet knows kubelet's disk layout, its drivers' sockets, and its containers' own mount tables.
+// Package kubelet knows kubelet's disk layout and its containers' own mount tables.
 package kubelet
 
 import (
-	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -114,35 +111,25 @@ func (d Dir) Use(place Place, path string) fault.Use {
 	return use
 }
 
+// PodOf returns the pod in whose folder a path lies.
+func (d Dir) PodOf(path string) (fault.PodUID, bool) {
+	rest, inPods := strings.CutPrefix(path, d.join("pods", ""))
+	pod, _, below := strings.Cut(rest, "/")
+	return fault.PodUID(pod), inPods && below && pod != ""
+}
+
 // CSIUses lists the CSI volumes for which kubelet has a record in a pod's folder, mounted or not.
-func (d Dir) CSIUses(pod fault.PodUID) []fault.Use {
+func (d Dir) CSIUses() []fault.Use {
 	var uses []fault.Use
-	folder := d.join("pods", string(pod), "volumes", csiPlugin)
-	for _, name := range names(folder) {
-		if volume, err := ReadVolume(folder + "/" + name); err == nil {
-			uses = append(uses, fault.Use{Pod: pod, Kind: fault.CSI, Name: name, Volume: volume, Path: folder + "/" + name + "/mount"})
+	for _, pod := range names(d.join("pods")) {
+		folder := d.join("pods", pod, "volumes", csiPlugin)
+		for _, name := range names(folder) {
+			if volume, err := ReadVolume(folder + "/" + name); err == nil {
+				uses = append(uses, fault.Use{Pod: fault.PodUID(pod), Kind: fault.CSI, Name: name, Volume: volume, Path: folder + "/" + name + "/mount"})
+			}
 		}
 	}
 	return uses
-}
-
-// StagedAt returns when kubelet last staged a volume. It is false once the volume is unstaged.
-// kubelet keeps this record for drivers that do not stage too.
-func (d Dir) StagedAt(v fault.Volume) (time.Time, bool) {
-	if v.Handle == "" {
-		return time.Time{}, false
-	}
-	info, err := os.Lstat(d.StagingRecord(v) + "/" + recordName)
-	if err != nil {
-		return time.Time{}, !errors.Is(err, os.ErrNotExist)
-	}
-	return info.ModTime(), true
-}
-
-// StagingRecord returns the folder in which kubelet stages a volume.
-func (d Dir) StagingRecord(v fault.Volume) string {
-	sum := sha256.Sum256([]byte(v.Handle))
-	return d.join(stagingRoot, v.Driver, hex.EncodeToString(sum[:]))
 }
 
 // ReadVolume reads the vol_data.json in a folder. kubelet does not write it atomically.
@@ -174,6 +161,20 @@ func parseVolume(r io.Reader) (fault.Volume, error) {
 		return fault.Volume{}, fmt.Errorf("%s: bad driver name %q", recordName, record.Driver)
 	}
 	return fault.Volume(record), nil
+}
+
+// RegistrationSockets lists the sockets through which plugins register with kubelet.
+func (d Dir) RegistrationSockets() []string {
+	var sockets []string
+	for _, name := range names(d.join("plugins_registry")) {
+		sockets = append(sockets, d.join("plugins_registry", name))
+	}
+	return sockets
+}
+
+// ConventionalSocket returns the registration socket that most drivers use.
+func (d Dir) ConventionalSocket(driver string) string {
+	return d.join("plugins_registry", driver+"-reg.sock")
 }
 
 // names lists a folder without looking at its entries, which may be dead mounts.

@@ -20,6 +20,8 @@ type Mount struct {
 	Type   string
 	Path   string
 	Root   string // the directory within the file system that is mounted
+	// Plug is set if an agent has mounted it on a bare path.
+	Plug bool
 	// Entry is the first FUSE or autofs mount point on the way to Path. If it
 	// is not Path itself, looking Path up can block on another daemon.
 	Entry string
@@ -30,6 +32,9 @@ type Mount struct {
 	// Owner is set for a FUSE mount without allow_other, which only that user may use.
 	Owner *Owner
 }
+
+// PlugSource is the source that the agent gives its own mounts, so that any later agent knows them.
+const PlugSource = "fusewatch-plug"
 
 // Owner is the user who made a FUSE mount.
 type Owner struct{ UID, GID uint32 }
@@ -147,6 +152,7 @@ func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 		Type:       strings.Clone(info.FSType),
 		Path:       strings.Clone(info.Mountpoint),
 		Root:       strings.Clone(info.Root),
+		Plug:       info.Source == PlugSource,
 		Propagates: strings.Contains(info.Optional, "shared:") || strings.Contains(info.Optional, "master:"),
 	}
 	if below := t.byID[info.Parent]; below != nil {

@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/apimachinery/pkg/watch"
@@ -26,8 +27,9 @@ type Informer struct {
 	controller cache.Controller
 	changed    wake.Signal
 
-	mu   sync.RWMutex
-	pods map[fault.PodUID]*policy.Pod
+	mu      sync.RWMutex
+	pods    map[fault.PodUID]*policy.Pod
+	trouble policy.Trouble
 }
 
 // stored is what client-go keeps in place of each whole pod.
@@ -47,7 +49,7 @@ func Everywhere(client rest.Interface) *Informer { return newInformer(client, fi
 func newInformer(client rest.Interface, selector fields.Selector) *Informer {
 	i := &Informer{changed: wake.New(), pods: map[fault.PodUID]*policy.Pod{}}
 	_, i.controller = cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: eager(cache.NewListWatchFromClient(client, "pods", metav1.NamespaceAll, selector)),
+		ListerWatcher: i.observed(cache.NewListWatchFromClient(client, "pods", metav1.NamespaceAll, selector)),
 		ObjectType:    &corev1.Pod{},
 		Transform: func(object any) (any, error) {
 			pod, ok := object.(*corev1.Pod)
@@ -65,14 +67,24 @@ func newInformer(client rest.Interface, selector fields.Selector) *Informer {
 	return i
 }
 
-// eager resumes a watch within seconds of the API server's return. After
-// repeated outages client-go would wait for up to a minute, blind to new pods.
-func eager(source *cache.ListWatch) *cache.ListWatch {
-	open := source.WatchFuncWithContext
+// A watch that could not connect is tried again after a pause that doubles between these two.
+// After repeated outages client-go would wait for up to a minute, blind to new pods.
+const firstReconnect, lastReconnect = 100 * time.Millisecond, 2 * time.Second
+
+// observed notes the failures that client-go would only log.
+func (i *Informer) observed(source *cache.ListWatch) *cache.ListWatch {
+	list, open := source.ListWithContextFunc, source.WatchFuncWithContext
+	source.ListWithContextFunc = func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		pods, err := list(ctx, options)
+		if err != nil {
+			i.note(err) // a list that works ends no trouble: the watch after it may be refused
+		}
+		return pods, err
+	}
 	source.WatchFuncWithContext = func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-		for pause := 100 * time.Millisecond; ; pause = min(2*pause, 2*time.Second) {
+		for pause := firstReconnect; ; pause = min(2*pause, lastReconnect) {
 			events, err := open(ctx, options)
-			if !utilnet.IsConnectionRefused(err) {
+			if i.note(err); !utilnet.IsConnectionRefused(err) {
 				return events, err
 			}
 			select {
@@ -83,6 +95,20 @@ func eager(source *cache.ListWatch) *cache.ListWatch {
 		}
 	}
 	return source
+}
+
+func (i *Informer) note(err error) {
+	i.mu.Lock()
+	defer i.mu.Unlock()
+	i.trouble = TroubleAfter(i.trouble, err, time.Now())
+	i.changed.Raise()
+}
+
+// Trouble says why the pods may be out of date.
+func (i *Informer) Trouble() policy.Trouble {
+	i.mu.RLock()
+	defer i.mu.RUnlock()
+	return i.trouble
 }
 
 func unwrap(object any) *policy.Pod {

@@ -15,7 +15,8 @@ import (
 )
 
 // Claim finds what stands behind a claim. The result is zero if there is nothing.
-func Claim(ctx context.Context, client rest.Interface, namespace, name string) (policy.Source, error) {
+func Claim(ctx context.Context, client rest.Interface, which policy.Claim) (policy.Source, error) {
+	namespace, name := which.Namespace, which.Name
 	var claim corev1.PersistentVolumeClaim
 	var volume corev1.PersistentVolume
 	err := client.Get().Namespace(namespace).Resource("persistentvolumeclaims").Name(name).Do(ctx).Into(&claim)

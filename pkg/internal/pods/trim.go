@@ -23,6 +23,8 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		Annotation:       pod.Annotations[policy.Annotation],
 		Arrived:          pod.CreationTimestamp.Time,
 		Pending:          pod.Status.Phase == corev1.PodPending,
+		Started:          started(pod),
+		Ready:            slices.ContainsFunc(pod.Status.Conditions, isReady),
 		Finished:         finished(pod),
 		RunsToCompletion: pod.Spec.RestartPolicy != corev1.RestartPolicyAlways,
 		PassesTaint:      slices.ContainsFunc(pod.Spec.Tolerations, toleratesHold) || namesItsNode(pod),
@@ -47,7 +49,7 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		case v.PersistentVolumeClaim != nil:
 			volume.Claim = v.PersistentVolumeClaim.ClaimName
 		case v.Ephemeral != nil:
-			volume.Claim = pod.Name + "-" + v.Name
+			volume.Claim, volume.Ephemeral = pod.Name+"-"+v.Name, true
 		case v.CSI != nil:
 			volume.Source.Kind, volume.Source.Volume.Driver = fault.CSI, v.CSI.Driver
 		case v.FlexVolume != nil:
@@ -60,7 +62,27 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		volume.MountPaths = mountPaths(pod, v.Name)
 		p.Volumes = append(p.Volumes, volume)
 	}
+	// A pod with a claim is an application, which a restage may have to replace.
+	p.Mounter = p.Owner.Kind == "DaemonSet" && len(p.Claims()) == 0 && slices.ContainsFunc(pod.Spec.Containers, mountsForHost)
 	return p
+}
+
+func mountsForHost(container corev1.Container) bool {
+	return slices.ContainsFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool {
+		return mount.MountPropagation != nil && *mount.MountPropagation == corev1.MountPropagationBidirectional
+	})
+}
+
+func isReady(condition corev1.PodCondition) bool {
+	return condition.Type == corev1.PodReady && condition.Status == corev1.ConditionTrue
+}
+
+func started(pod *corev1.Pod) bool {
+	hasRun := func(status corev1.ContainerStatus) bool {
+		return status.State.Running != nil || status.State.Terminated != nil || status.RestartCount > 0
+	}
+	return pod.Status.Phase != corev1.PodPending ||
+		slices.ContainsFunc(pod.Status.InitContainerStatuses, hasRun) || slices.ContainsFunc(pod.Status.ContainerStatuses, hasRun)
 }
 
 func mountPaths(pod *corev1.Pod, volume string) (paths []string) {

@@ -1,4 +1,3 @@
-// Package policy decides whether to delete, wait for or spare a pod, and why. It does no I/O.
 package policy
 
 import (
@@ -12,23 +11,6 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
-// A sidecar daemon also dies when its pod's work is done, some seconds before the API says so.
-const completionWait = 10 * time.Second
-
-// Ailment is one of a pod's volumes that is not working.
-type Ailment struct {
-	Source
-	// Connection is nil if the volume has become a plain directory.
-	Connection *fault.Connection
-	// Staged is set if the pod only wants a volume whose staging is broken.
-	Staged bool
-}
-
-// Dead reports whether a new pod could do better.
-func (a Ailment) Dead() bool {
-	return a.Connection != nil && a.Connection.State == fault.Dead && a.Kind != fault.HostPath
-}
-
 // JobRule is what is known of the Job that owns a pod.
 type JobRule int
 
@@ -39,85 +21,144 @@ const (
 	JobIgnoresDisruption
 )
 
-// Case is a pod with at least one ailment.
+// Case is a pod with at least one fault, and the verdict on it.
 type Case struct {
-	Pod      *Pod
-	Ailments []Ailment
-	Job      JobRule
+	Pod    *Pod
+	Faults []fault.Fault // those that deleting could cure come first
+	Job    JobRule
+	// Stagings are the broken staged volumes that the pod wants. It may be deleted only under a taint.
+	Stagings []fault.Staging
+	Verdict  Verdict
 }
 
-// Decide judges one pod by itself; Restage has the last word on users of a staged
-// volume. Mounts were last seen at surveyed, so no wait ends without a second look.
-func Decide(c Case, cfg *config.Config, surveyed time.Time) Verdict {
-	pod := c.Pod
+// Curable reports whether a new pod could do better than one with this fault.
+func Curable(f fault.Fault) bool { return f.State == fault.Dead && f.Kind != fault.HostPath }
+
+// decide judges one pod by itself. For a user of a broken staged volume, that is only a part of the verdict.
+func (p *planner) decide(c *Case) Verdict {
+	pod, surveyed := c.Pod, p.Snapshot.Surveyed
 	if pod.Terminating() {
 		return Verdict{Action: Ignore, Reason: Terminating}
 	}
 	if pod.Finished {
 		return spare(Finished)
 	}
-	if slices.ContainsFunc(c.Ailments, func(a Ailment) bool { return a.Connection == nil }) {
-		return spare(PlainDirectory)
-	}
-	var noticed, repairBy time.Time
-	refusal := NotDead
-	for _, a := range c.Ailments {
-		switch {
-		case a.Connection.State != fault.Dead:
-		case a.Kind == fault.HostPath:
-			refusal = HostPath
-		case a.Volume.Driver == "":
-			return spare(UnknownVolume)
-		case !cfg.Drivers.Passes(a.Volume.Driver):
-			refusal = DriverExcluded
-		default:
-			// The pod goes as soon as one of its volumes is past repair.
-			if by := a.Connection.Noticed.Add(cfg.DriverSettings[a.Volume.Driver].Wait); noticed.IsZero() || by.Before(repairBy) {
-				noticed, repairBy = a.Connection.Noticed, by
-			}
-		}
-	}
-	if noticed.IsZero() {
+	cause, refusal := p.firstPastRepair(c)
+	if refusal != "" {
 		return spare(refusal)
 	}
-	if by := noticed.Add(completionWait); pod.RunsToCompletion && !pod.Pending && surveyed.Before(by) {
+	// No wait ends without a second look at the mounts.
+	if by := cause.Noticed.Add(completionWait); pod.RunsToCompletion && !pod.Pending && surveyed.Before(by) {
 		return Verdict{Action: Wait, Reason: MayFinish, Until: by}
 	}
-	if verdict := eligible(c, cfg); verdict.Action != Delete {
+	if verdict := p.eligible(c); verdict.Action != Delete {
 		return verdict
 	}
-	if repairBy.After(noticed) && surveyed.Before(repairBy) {
-		return Verdict{Action: Wait, Reason: DriverRepair, Until: repairBy}
+	if by := p.repairBy(cause); by.After(cause.Noticed) && surveyed.Before(by) {
+		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
+	}
+	if trouble, unread := p.unread[pod.Key]; unread {
+		return trouble.Verdict(LookingUp, p.Now)
+	}
+	for _, f := range c.Faults {
+		switch {
+		case !Curable(f):
+		case f.Supply == fault.SupplyUnknown:
+			return Verdict{Action: Wait, Reason: LookingUp}
+		case p.Snapshot.Drivers[f.Volume.Driver].State == fault.DriverDown:
+			return p.driverDown(f.Noticed, "")
+		}
 	}
 	return Verdict{Action: Delete, Reason: MountDead}
 }
 
+// firstPastRepair returns the fault for which the pod would go first, or why there is none.
+func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
+	refusal = NotDead
+	for _, f := range c.Faults {
+		switch {
+		case f.State == fault.Missing && !p.justLanded(c.Pod, f):
+			return f, PlainDirectory
+		case f.State != fault.Dead && f.State != fault.Missing:
+		case f.Kind == fault.HostPath:
+			refusal = HostPath
+		case f.Volume.Driver == "" && f.Kind != "":
+			return f, UnknownVolume
+		case f.Volume.Driver != "" && !p.Config.Drivers.Passes(f.Volume.Driver):
+			refusal = DriverExcluded
+		case first.State == "" || p.repairBy(f).Before(p.repairBy(first)):
+			first = f
+		}
+	}
+	if first.State == "" {
+		return first, refusal
+	}
+	return first, ""
+}
+
+// justLanded reports whether a pod on a bare staging directory has written nothing there yet, or next to nothing.
+func (p *planner) justLanded(pod *Pod, f fault.Fault) bool {
+	progress := p.Progress[f.Volume]
+	duringHold := progress.Stage == Holding && pod.Arrived.After(progress.Began)
+	return f.Supply.Broken() && (!pod.Started || duringHold)
+}
+
+// repairBy returns when the wait for a driver's own repair ends. No driver repairs a plug.
+func (p *planner) repairBy(f fault.Fault) time.Time {
+	if f.Plug {
+		return f.Noticed
+	}
+	return f.Noticed.Add(p.Config.DriverSettings[f.Volume.Driver].Wait)
+}
+
+func (p *planner) driverDown(since time.Time, detail string) Verdict {
+	if until := since.Add(driverPatience); p.Now.Before(until) {
+		return Verdict{Action: Wait, Reason: DriverDown, Detail: detail, Until: until}
+	}
+	return Verdict{Action: Spare, Reason: DriverDown, Detail: detail}
+}
+
 func spare(reason Reason) Verdict { return Verdict{Action: Spare, Reason: reason} }
 
-// eligible says whether a pod may be deleted, whatever its mounts are.
-func eligible(c Case, cfg *config.Config) Verdict {
-	pod := c.Pod
-	optedIn, kind := pod.Annotation == AnnotationDelete, pod.Owner.GroupKind()
+// excluded says why the agent may do nothing at all to a pod or its mounts.
+func excluded(pod *Pod, cfg *config.Config) (Verdict, bool) {
 	switch {
 	case pod.Static:
-		return spare(StaticPod)
+		return spare(StaticPod), true
 	case pod.Annotation == AnnotationReport:
-		return spare(Annotated)
-	case pod.Annotation != "" && !optedIn:
-		return Verdict{Action: Spare, Reason: BadAnnotation, Detail: fmt.Sprintf("%.40q", pod.Annotation)}
+		return spare(Annotated), true
+	case pod.Annotation != "" && pod.Annotation != AnnotationDelete:
+		return Verdict{Action: Spare, Reason: BadAnnotation, Detail: fmt.Sprintf("%.40q", pod.Annotation)}, true
 	case !cfg.Namespaces.Passes(pod.Namespace):
-		return spare(NamespaceExcluded)
+		return spare(NamespaceExcluded), true
 	case !cfg.PodSelector.Matches(labels.Set(pod.Labels)):
-		return spare(LabelsExcluded)
+		return spare(LabelsExcluded), true
 	case cfg.SpareLocalData && pod.LocalData:
-		return spare(LocalData)
+		return spare(LocalData), true
+	default:
+		return Verdict{}, false
+	}
+}
+
+// eligible says whether a pod may be deleted, whatever its mounts are.
+func (p *planner) eligible(c *Case) Verdict {
+	if verdict, is := excluded(c.Pod, p.Config); is {
+		return verdict
+	}
+	optedIn, kind := c.Pod.Annotation == AnnotationDelete, c.Pod.Owner.GroupKind()
+	switch {
 	case !optedIn && kind.Kind == "":
 		return spare(NoOwner)
-	case !optedIn && !slices.Contains(cfg.OwnerKinds, kind):
+	case !optedIn && !slices.Contains(p.Config.OwnerKinds, kind):
 		return Verdict{Action: Spare, Reason: OwnerKind, Detail: fmt.Sprintf("%.80q", kind)}
-	case kind == config.JobKind && c.Job == JobUnknown:
-		return Verdict{Action: Wait, Reason: LookingUp}
-	case kind == config.JobKind && c.Job == JobCountsFailure && !optedIn:
+	case kind != config.JobKind:
+		return Verdict{Action: Delete, Reason: MountDead}
+	}
+	job := p.job(c.Pod)
+	switch c.Job = job.Value; {
+	case !job.Known:
+		return job.Trouble.Verdict(LookingUp, p.Now)
+	case c.Job == JobCountsFailure && !optedIn:
 		return spare(JobWouldFail)
 	default:
 		return Verdict{Action: Delete, Reason: MountDead}

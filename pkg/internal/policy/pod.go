@@ -29,12 +29,18 @@ type Pod struct {
 	Owner           Owner
 	Arrived         time.Time // when it was first seen on this node
 
+	// What the pod's status says.
+	Pending  bool
+	Started  bool // a container of its, perhaps an init container, has run
+	Ready    bool
+	Finished bool
+
+	// What its spec says.
 	Static           bool
-	Pending          bool
-	Finished         bool
 	RunsToCompletion bool
 	LocalData        bool
 	PassesTaint      bool // its replacement could land during a hold
+	Mounter          bool // it is a DaemonSet's pod that makes mounts for the host, as a driver's pods do
 
 	Grace    time.Duration
 	Deadline time.Time // when its grace period ends, if it is terminating
@@ -52,9 +58,13 @@ func (o Owner) GroupKind() schema.GroupKind {
 // PodVolume is a volume in a pod's spec that could be on FUSE.
 type PodVolume struct {
 	Claim      string // if set, Source must be looked up
+	Ephemeral  bool   // the claim goes with the pod, and a replacement gets a new one
 	Source     Source
 	MountPaths []string // inside the pod's containers
 }
+
+// Claim names a PersistentVolumeClaim.
+type Claim struct{ Namespace, Name string }
 
 // Source is what stands behind a pod's volume. Its Kind is empty if that cannot be FUSE.
 type Source struct {
@@ -65,6 +75,17 @@ type Source struct {
 
 // Terminating reports whether the pod has been deleted.
 func (p *Pod) Terminating() bool { return !p.Deadline.IsZero() }
+
+// Claims lists the pod's claims.
+func (p *Pod) Claims() []Claim {
+	var claims []Claim
+	for _, volume := range p.Volumes {
+		if volume.Claim != "" {
+			claims = append(claims, Claim{p.Namespace, volume.Claim})
+		}
+	}
+	return claims
+}
 
 // Workload is the same for a pod and its replacements.
 func (p *Pod) Workload() string {

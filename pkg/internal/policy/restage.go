@@ -1,107 +1,277 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
+	"slices"
+	"strings"
 	"time"
 
-	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
-const (
-	// TeardownTime is how long kubelet gets after a grace period to unmount and unstage.
-	TeardownTime = 30 * time.Second
-	maxHold      = 2 * time.Minute
-	// A driver that is merely restarting is not worth an Event.
-	driverPatience = 30 * time.Second
-	// A daemon that unmounts itself was told to stop, perhaps along with its
-	// plugin, whose socket lingers. A hold would then end early, and let the
-	// replacements onto the bare directory.
-	pluginExitTime = 3 * time.Second
-)
-
-// User is a pod on this node that wants a staged volume, with Decide's verdict on it.
-type User struct {
-	Pod     *Pod
-	Verdict Verdict
-	Mounted bool
+// user is a pod that wants some volumes of a group.
+type user struct {
+	*Case
+	broken  bool    // it has a fault of its own
+	mounted bool    // kubelet has one of the volumes mounted for it, or on record
+	alone   Verdict // if it did not have to wait for the others
 }
 
-// Volume is a broken staging and its users.
-type Volume struct {
-	Staging fault.Staging
-	Users   []User
-	Holding bool          // its hold has begun
-	Begun   bool          // a user has been removed already, so that its replacement is on the way
-	Budget  time.Duration // for how much longer the node may be held
+// working reports whether the pod runs on a live mount of its own.
+func (u *user) working() bool { return !u.broken && !u.Pod.Pending && !u.Pod.Terminating() }
+
+// group is volumes that must be restaged together, and their users.
+type group struct {
+	volumes []*StagedVolume
+	users   []*user
+	stage   Stage // Holding or Following if any of the volumes is; otherwise NotBegun
 }
 
-// Restage decides whether to hold the node and delete all of a staged volume's
-// users. kubelet unstages only when no pod on the node wants the volume, so
-// deleting fewer than all, or letting a replacement land, heals nothing. With
-// Delete, the verdict's Until is the hold's deadline.
-func Restage(v Volume, cfg *config.Config, now time.Time) Verdict {
-	if !cfg.Drivers.Passes(v.Staging.Volume.Driver) {
-		return spare(DriverExcluded)
+func (p *planner) planStagedVolumes() {
+	for volume, staging := range p.Snapshot.Stagings {
+		if !p.Config.DriverSettings[volume.Driver].NoHold {
+			r := &StagedVolume{Staging: staging}
+			p.findUsers(r)
+			p.plan.StagedVolumes[volume] = r
+		}
 	}
-	if !cfg.Restage {
-		return spare(RestagingOff)
+	for _, volumes := range groups(p.plan.StagedVolumes) {
+		g := p.newGroup(volumes)
+		verdict, needed := p.need(g)
+		if needed {
+			verdict = p.judge(g)
+		}
+		p.conclude(g, verdict, needed)
 	}
-	result := Verdict{Action: Delete, Reason: MountDead}
-	deadline := now
-	for _, user := range v.Users {
-		gone, obstacle := leaves(user, v, cfg, now)
+}
+
+func (p *planner) newGroup(volumes []*StagedVolume) *group {
+	g := &group{volumes: volumes}
+	byKey := map[fault.PodUID]*user{}
+	for _, r := range volumes {
+		switch stage := p.Progress[r.Volume].Stage; {
+		case stage == Holding, stage == Following && g.stage != Holding && r.UnderWay():
+			g.stage = stage
+		}
+		for _, pod := range r.Users {
+			u := byKey[pod.Key]
+			if u == nil {
+				c := p.plan.Cases[pod.Key]
+				u = &user{Case: cmp.Or(c, &Case{Pod: pod}), broken: c != nil}
+				byKey[pod.Key], g.users = u, append(g.users, u)
+			}
+			u.Stagings, u.mounted = append(u.Stagings, r.Staging), u.mounted || slices.Contains(r.Pods, pod.Key)
+			if !slices.ContainsFunc(u.Faults, func(f fault.Fault) bool { return f.Volume == r.Volume && f.State != fault.Hung }) {
+				u.Faults = append(u.Faults, p.wantOf(pod, r))
+			}
+		}
+	}
+	for _, u := range g.users {
+		u.alone = p.decide(u.Case)
+	}
+	return g
+}
+
+// wantOf is the fault of a pod that has no broken mount of a volume, but keeps that staged.
+func (p *planner) wantOf(pod *Pod, r *StagedVolume) fault.Fault {
+	use := fault.Use{Pod: pod.Key, Kind: fault.CSI, Name: r.Volume.Handle, Volume: r.Volume}
+	for _, claim := range pod.Claims() {
+		if source := p.Claims[claim].Value; source.Volume == r.Volume {
+			use.Name = source.Name
+		}
+	}
+	return fault.Fault{Use: use, Condition: r.Condition, Where: fault.AtStaging, Supply: r.Supply}
+}
+
+// need says whether a group's fault is more than a volume's ordinary end. If not, the verdict is one to wait.
+func (p *planner) need(g *group) (Verdict, bool) {
+	wait := Verdict{Action: Wait, Reason: Restaging}
+	anyWorking := slices.ContainsFunc(g.users, (*user).working)
+	if g.stage == Holding || g.stage == Following && !anyWorking {
+		return wait, true
+	}
+	for _, u := range g.users {
+		harmed := slices.ContainsFunc(u.Faults, func(f fault.Fault) bool { return f.Where != fault.AtStaging && Curable(f) })
+		if harmed && !u.Pod.Terminating() && u.alone.Reason != MayFinish {
+			return wait, true
+		}
+	}
+	for _, r := range g.volumes {
+		// A user went for another of its volumes, so its replacement is on the way.
+		removed := slices.ContainsFunc(r.Users, func(pod *Pod) bool { return pod.Terminating() && p.Removed(pod.Key) })
+		if removed && !anyWorking && p.Progress[r.Volume].Stage == NotBegun {
+			return wait, true
+		}
+		by, blocks := p.blocksBy(r, anyWorking)
+		if blocks && !p.Snapshot.Surveyed.Before(by) && (len(r.Users) > 0 || r.Unused) {
+			return wait, true
+		}
+		if blocks {
+			wait.Until = by
+		}
+	}
+	return wait, false
+}
+
+// blocksBy returns from when a dead staging mount counts as blocking a Pending pod or, if no pod wants it, kubelet.
+func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
+	if r.Supply != fault.DeadShared {
+		return time.Time{}, false
+	}
+	for _, pod := range r.Users {
 		switch {
-		case obstacle != "":
-			return Verdict{Action: Spare, Reason: UserInTheWay, Detail: fmt.Sprintf("pod %s is in the way: %s", user.Pod, obstacle)}
-		case v.Holding:
-		case gone.Sub(now) > maxHold:
-			result = Verdict{Action: Wait, Reason: Restaging, Detail: fmt.Sprintf("pod %s is terminating", user.Pod), Until: gone.Add(-maxHold)}
-		case user.Verdict.Action == Wait:
-			result = user.Verdict
-		}
-		if gone.After(deadline) {
-			deadline = gone
+		case !pod.Pending || pod.Terminating():
+		case anyWorking: // the driver may give this pod a mount of its own too
+			return Latest(r.unstagedBy(), pod.Arrived.Add(unstageTime)), true
+		default:
+			return r.unstagedBy(), true
 		}
 	}
-	noticed := v.Staging.Connection.Noticed
-	switch patience := noticed.Add(driverPatience); {
-	case result.Action == Wait:
-		return result
-	case v.Staging.Bare && !v.Holding && !v.Begun && now.Before(noticed.Add(pluginExitTime)):
-		return Verdict{Action: Wait, Reason: Restaging, Until: noticed.Add(pluginExitTime)}
-	case !v.Staging.DriverUp && now.Before(patience):
-		// The taint could lock out the driver's own pod.
-		return Verdict{Action: Wait, Reason: DriverDown, Until: patience}
-	case !v.Staging.DriverUp:
-		return spare(DriverDown)
-	case !v.Holding && deadline.Sub(now) > v.Budget:
-		return Verdict{Action: Spare, Reason: BudgetSpent, Until: now.Add(10 * time.Second)}
-	}
-	result.Until = deadline
-	return result
+	return r.unstagedBy(), len(r.Users) == 0 && len(r.Pods) == 0
 }
 
-// leaves returns by when a user will have let go of the volume, or why it will not.
-func leaves(user User, v Volume, cfg *config.Config, now time.Time) (gone time.Time, obstacle string) {
-	pod := user.Pod
-	if pod.Terminating() {
-		gone = pod.Deadline.Add(TeardownTime)
-		if user.Mounted && !v.Holding && !now.Before(gone) {
-			return gone, reasons[StuckTerminating]
+// judge decides whether to taint the node and delete all of a group's users.
+// kubelet unstages only when no pod on the node wants the volume, so deleting
+// fewer than all, or letting a replacement land, heals nothing.
+func (p *planner) judge(g *group) Verdict {
+	for _, r := range g.volumes {
+		switch {
+		case !p.Config.Drivers.Passes(r.Volume.Driver):
+			return spare(DriverExcluded)
+		case !p.Config.Restage:
+			return spare(RestagingOff)
 		}
-		return gone, ""
 	}
-	grace := Grace(pod, cfg)
-	switch {
-	case user.Verdict.Action == Spare:
-		obstacle = user.Verdict.String()
-	case pod.PassesTaint:
-		obstacle = "it tolerates the taint or names its node, so its replacement would inherit the dead mount"
-	case grace+TeardownTime > maxHold:
-		obstacle = fmt.Sprintf("its grace period of %v is too long to hold the node for; see maxGracePeriod", grace)
-	case v.Staging.Bare && cfg.Method == config.Evict && len(v.Users) > 1 && !v.Holding:
-		obstacle = "a disruption budget could refuse it halfway, and the others' replacements would then write to the node's disk"
+	if obstacles := p.obstacles(g); obstacles != "" {
+		return Verdict{Action: Spare, Reason: UserInTheWay, Detail: obstacles}
 	}
-	return now.Add(grace + TeardownTime), obstacle
+	if verdict, wait := p.awaitDriver(g); wait {
+		return verdict
+	}
+	if verdict, wait := p.awaitStart(g); wait && g.stage != Holding {
+		return verdict
+	}
+	deadline := p.Now.Add(TeardownTime)
+	for _, u := range g.users {
+		deadline = Latest(deadline, p.goneBy(u.Pod))
+	}
+	return Verdict{Action: Delete, Reason: MountDead, Until: deadline}
+}
+
+// goneBy returns by when a user will have let go of its volumes, if it is deleted now at the latest.
+func (p *planner) goneBy(pod *Pod) time.Time {
+	if pod.Terminating() {
+		return pod.Deadline.Add(TeardownTime)
+	}
+	return p.Now.Add(Grace(pod, p.Config) + TeardownTime)
+}
+
+// obstacles names every user that will not let go of the volumes, or is empty.
+func (p *planner) obstacles(g *group) string {
+	podsByWhy := map[string][]string{}
+	for _, u := range g.users {
+		if why := p.obstacle(u, g); why != "" {
+			podsByWhy[why] = append(podsByWhy[why], u.Pod.String())
+		}
+	}
+	var sentences []string
+	for _, why := range slices.Sorted(maps.Keys(podsByWhy)) {
+		format := "pod %s is in the way: %s"
+		if len(podsByWhy[why]) > 1 {
+			format = "pods %s are in the way, each because %s"
+		}
+		sentences = append(sentences, fmt.Sprintf(format, strings.Join(podsByWhy[why], ", "), why))
+	}
+	return strings.Join(sentences, "; ")
+}
+
+func (p *planner) obstacle(u *user, g *group) string {
+	if u.Pod.Terminating() {
+		if g.stage == NotBegun && u.mounted && !p.Now.Before(p.goneBy(u.Pod)) {
+			return reasons[StuckTerminating]
+		}
+		return ""
+	}
+	switch grace := Grace(u.Pod, p.Config); {
+	case u.alone.Action == Spare && u.alone.Reason != DriverDown && u.alone.Reason != APIRefused:
+		return u.alone.String()
+	case u.Pod.PassesTaint:
+		return "it tolerates the taint or names its node, so its replacement would inherit the dead mount"
+	case grace+TeardownTime > MaxHold:
+		return fmt.Sprintf("its grace period of %v is too long to hold the node for; see maxGracePeriod", grace)
+	default:
+		return ""
+	}
+}
+
+// awaitDriver also ends a hold: the taint could keep the driver's own pods off the node.
+func (p *planner) awaitDriver(g *group) (Verdict, bool) {
+	for _, r := range g.volumes {
+		if r.Supply.Broken() && p.Snapshot.Drivers[r.Volume.Driver].State != fault.DriverUp {
+			return p.driverDown(r.Condition.Noticed, ""), true
+		}
+	}
+	if m, lockedOut := p.Mounters.LockedOut(); lockedOut {
+		return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is being replaced, and the taint would keep its successor out", m.Name)), true
+	}
+	if m, starting := p.Mounters.starting(p.Now); starting && g.stage == NotBegun {
+		return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is not Ready", m.Name)), true
+	}
+	return Verdict{}, false
+}
+
+// awaitStart returns the reason not to begin a hold yet. One that needs a person comes first.
+func (p *planner) awaitStart(g *group) (Verdict, bool) {
+	var waits []Verdict
+	for _, r := range g.volumes {
+		for _, trouble := range r.lookups {
+			waits = append(waits, trouble.Verdict(LookingUp, p.Now))
+		}
+		switch until := r.Condition.Noticed.Add(pluginExitTime); {
+		case r.Supply == fault.SupplyUnknown:
+			waits = append(waits, Verdict{Action: Wait, Reason: LookingUp})
+		case !p.MayChangeMounts() && (r.Supply == fault.Bare || r.Unused):
+			// With no plug to fall back on, a hold that ran out would let replacements write to the node's disk.
+			waits = append(waits, spare(ClearingOff))
+		case r.Supply == fault.Bare && !r.UnderWay() && p.Now.Before(until):
+			waits = append(waits, Verdict{Action: Wait, Reason: Restaging, Until: until})
+		}
+	}
+	for _, u := range g.users {
+		if gone := p.goneBy(u.Pod); gone.Sub(p.Now) > MaxHold {
+			waits = append(waits, Verdict{Action: Wait, Reason: Restaging, Detail: fmt.Sprintf("pod %s is terminating", u.Pod), Until: gone.Add(-MaxHold)})
+		} else if u.alone.Action == Wait || u.alone.Action == Spare {
+			waits = append(waits, u.alone)
+		}
+	}
+	if len(waits) == 0 {
+		return Verdict{}, false
+	}
+	return waits[max(0, slices.IndexFunc(waits, Verdict.NeedsPerson))], true
+}
+
+// conclude gives a group's volumes and users their verdict.
+func (p *planner) conclude(g *group, verdict Verdict, needed bool) {
+	work := Work{Kind: Restage, Volumes: g.volumes}
+	for _, r := range g.volumes {
+		r.Verdict = verdict
+	}
+	for _, u := range g.users {
+		if u.Verdict = u.alone; u.alone.Action == Delete {
+			u.Verdict = verdict
+		}
+		// A pod that works is told only if it has to go for the sake of another.
+		waiting := needed && u.Pod.Pending && !u.Pod.Terminating()
+		if waiting || u.Verdict.Action == Delete {
+			p.plan.Cases[u.Pod.Key] = u.Case
+		}
+		if u.Verdict.Action == Delete {
+			work.Cases = append(work.Cases, u.Case)
+		}
+	}
+	if verdict.Action == Delete {
+		p.plan.Work = append(p.plan.Work, work)
+	}
 }

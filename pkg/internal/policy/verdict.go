@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -15,6 +16,7 @@ const (
 	Wait   Action = "wait"
 	Spare  Action = "spare"
 	Delete Action = "delete"
+	Clear  Action = "clear" // for the mounts of a pod that has stopped
 )
 
 // Verdict is a decision and its reason.
@@ -35,6 +37,24 @@ func (v Verdict) String() string {
 // NeedsPerson reports whether a pod stays broken until someone acts.
 func (v Verdict) NeedsPerson() bool {
 	return v.Action == Spare && v.Reason != Finished && v.Reason != NotDead
+}
+
+// Trouble is a request to the API server that keeps failing. It is zero if the last attempt succeeded.
+type Trouble struct {
+	Error  string // quoted
+	Denial Reason // APIRefused or EvictionRefused, if the request was denied and did not merely fail
+	Since  time.Time
+}
+
+// Verdict is for a pod whose healing needs the request. Until the trouble is worth an Event, the pod waits for the given reason.
+func (t Trouble) Verdict(waiting Reason, now time.Time) Verdict {
+	if t.Since.IsZero() {
+		return Verdict{Action: Wait, Reason: waiting}
+	}
+	if until := t.Since.Add(apiPatience); t.Denial == "" && now.Before(until) {
+		return Verdict{Action: Wait, Reason: waiting, Until: until}
+	}
+	return Verdict{Action: Spare, Reason: cmp.Or(t.Denial, APIRefused), Detail: t.Error}
 }
 
 // Reason is why a pod is or is not deleted. The values appear in metrics and Events.
@@ -69,6 +89,8 @@ const (
 	BackingOff        Reason = "BackingOff"
 	EvictionRefused   Reason = "EvictionRefused"
 	APIRefused        Reason = "APIRefused"
+	NotHelping        Reason = "NotHelping"
+	ClearingOff       Reason = "ClearingOff"
 	StuckTerminating  Reason = "StuckTerminating"
 
 	RestagingOff Reason = "RestagingOff"
@@ -83,7 +105,7 @@ var reasons = map[Reason]string{
 
 	DriverRepair: "the driver may repair the mount by itself",
 	MayFinish:    "it runs to completion and may just be finishing",
-	LookingUp:    "its claims or its Job are being looked up",
+	LookingUp:    "its volumes or its Job are being looked up",
 	Restaging:    "the volume is about to be staged again",
 
 	NotDead:           "the kernel has not ended the connection, so it may recover",
@@ -104,13 +126,15 @@ var reasons = map[Reason]string{
 	DryRun:            "this is a dry run",
 	BackingOff:        "deleting has not helped, so the agent is backing off",
 	EvictionRefused:   "its eviction was refused and will be tried again",
-	APIRefused:        "the API server refuses a request that healing needs",
+	APIRefused:        "the API server refuses or fails a request that healing needs",
+	NotHelping:        "deleting has twice left the volume as broken as before, so the agent waits for something to change",
+	ClearingOff:       "the agent may not clear or plug mounts, which takes clearDeadMounts and hostPID",
 	StuckTerminating:  "it was deleted but is still terminating",
 
 	RestagingOff: "the volume is staged and restaging is switched off",
 	UserInTheWay: "the volume is staged and not all of its users can be replaced",
 	BudgetSpent:  "the volume is staged and the node has been held too long lately",
-	DriverDown:   "the volume is staged and its driver is down",
+	DriverDown:   "its driver is down, so kubelet could neither unmount the volume nor mount it again",
 }
 
 // Reasons lists every reason.

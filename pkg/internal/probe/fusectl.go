@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
 // ErrNoFUSE means that the fuse module is not loaded, so that no connection can exist yet.
@@ -25,33 +26,11 @@ func OpenControl() (*Control, error) {
 	if known, err := os.ReadFile("/proc/filesystems"); err == nil && !bytes.Contains(known, []byte("\tfusectl\n")) {
 		return nil, ErrNoFUSE
 	}
-	fd, err := mountDetached("fusectl", nil)
+	fd, err := mounts.NewDetached("fusectl", nil)
 	if err != nil {
 		return nil, err
 	}
 	return &Control{fd}, nil
-}
-
-func mountDetached(fsType string, options map[string]string) (fd int, err error) {
-	defer func() {
-		if err != nil {
-			err = fmt.Errorf("mount %s: %w", fsType, err)
-		}
-	}()
-	fs, err := unix.Fsopen(fsType, unix.FSOPEN_CLOEXEC)
-	if err != nil {
-		return -1, err
-	}
-	defer unix.Close(fs)
-	for name, value := range options {
-		if err := unix.FsconfigSetString(fs, name, value); err != nil {
-			return -1, err
-		}
-	}
-	if err := unix.FsconfigCreate(fs); err != nil {
-		return -1, err
-	}
-	return unix.Fsmount(fs, unix.FSMOUNT_CLOEXEC, 0)
 }
 
 // Close unmounts fusectl.

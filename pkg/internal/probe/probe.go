@@ -7,10 +7,10 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
@@ -65,18 +65,11 @@ func Open(m mounts.Mount) (*Clone, error) {
 		c.dropTree()
 		return nil, fmt.Errorf("open the mount point: %w", err)
 	}
-	if device, err := deviceOf(c.fd); err != nil || device != m.Device {
+	if device, err := mounts.DeviceOf(c.fd); err != nil || device != m.Device {
 		c.Close()
 		return nil, errors.New("the path does not lead to the mount, or the mount is unbindable")
 	}
 	return c, nil
-}
-
-// deviceOf never asks the daemon.
-func deviceOf(fd int) (fault.Device, error) {
-	var stat unix.Statx_t
-	err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, 0, &stat)
-	return fault.NewDevice(stat.Dev_major, stat.Dev_minor), err
 }
 
 // dropTree lets go of the neighbouring mounts that were copied along.
@@ -109,6 +102,24 @@ func (c *Clone) Ask() Result {
 		return Result{Unreachable, err.Error()}
 	}
 	return Result{Outcome: Answered}
+}
+
+// AskEnded is Ask for a connection that the kernel is ending, so it cannot block.
+// eBPF reports the start of a teardown, and the daemon can answer until its end.
+func (c *Clone) AskEnded() Result {
+	const firstPause, lastPause = 100 * time.Microsecond, 10 * time.Millisecond
+	result := c.Ask()
+	for pause := firstPause; result.Outcome == Answered && pause < lastPause; pause *= 4 {
+		Nap(pause)
+		result = c.Ask()
+	}
+	return result
+}
+
+// Nap sleeps for less than the millisecond to which Go's timers round up.
+func Nap(d time.Duration) {
+	pause := unix.NsecToTimespec(int64(d))
+	_ = unix.Nanosleep(&pause, nil)
 }
 
 // ECONNABORTED is for a request that was in flight when the connection ended.

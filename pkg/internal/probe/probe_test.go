@@ -22,7 +22,7 @@ func TestBackToBackClonesNeverMakeAnUnmountFail(t *testing.T) {
 		t.Fatal(err)
 	}
 	defer dir.Close()
-	device, _ := deviceOf(int(dir.Fd()))
+	device, _ := mounts.DeviceOf(int(dir.Fd()))
 
 	ctx, stop := context.WithCancel(t.Context())
 	var probing sync.WaitGroup

@@ -3,12 +3,14 @@ package probe
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"strconv"
 	"syscall"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
 // FUSEDevice is the device number of /dev/fuse.
@@ -23,17 +25,30 @@ type Throwaway struct {
 }
 
 // NewThrowaway makes a connection. It needs CAP_SYS_ADMIN, CAP_MKNOD and access to the fuse device.
-func NewThrowaway() (*Throwaway, error) {
+func NewThrowaway() (*Throwaway, error) { return newThrowaway(nil) }
+
+// NewDeadMount returns the descriptor of a detached mount whose connection has
+// ended, so that every user gets ENOTCONN from it. The caller must close it.
+func NewDeadMount(source string) (int, error) {
+	t, err := newThrowaway(map[string]string{"source": source, "subtype": "fusewatch", "allow_other": ""})
+	if err != nil {
+		return -1, err
+	}
+	defer t.Close()
+	return unix.FcntlInt(uintptr(t.mount.fd), unix.F_DUPFD_CLOEXEC, 0)
+}
+
+func newThrowaway(options map[string]string) (*Throwaway, error) {
 	t := &Throwaway{mount: Clone{tree: -1, fd: -1}, nodes: -1, fuse: -1}
-	if err := t.connect(); err != nil {
+	if err := t.connect(options); err != nil {
 		t.Close()
 		return nil, fmt.Errorf("make a test connection: %w", err)
 	}
 	return t, nil
 }
 
-func (t *Throwaway) connect() (err error) {
-	if t.nodes, err = mountDetached("tmpfs", nil); err != nil {
+func (t *Throwaway) connect(extra map[string]string) (err error) {
+	if t.nodes, err = mounts.NewDetached("tmpfs", nil); err != nil {
 		return err
 	}
 	if err = unix.Mknodat(t.nodes, "fuse", unix.S_IFCHR|0o600, int(FUSEDevice)); err != nil {
@@ -42,14 +57,15 @@ func (t *Throwaway) connect() (err error) {
 	if t.fuse, err = unix.Openat(t.nodes, "fuse", unix.O_RDWR|unix.O_CLOEXEC, 0); err != nil {
 		return fmt.Errorf("open the fuse device: %w", err)
 	}
-	t.mount.fd, err = mountDetached("fuse", map[string]string{
+	options := map[string]string{
 		"fd": strconv.Itoa(t.fuse), "rootmode": "40000",
 		"user_id": strconv.Itoa(syscall.Getuid()), "group_id": strconv.Itoa(syscall.Getgid()),
-	})
-	if err != nil {
+	}
+	maps.Copy(options, extra)
+	if t.mount.fd, err = mounts.NewDetached("fuse", options); err != nil {
 		return err
 	}
-	t.Device, err = deviceOf(t.mount.fd)
+	t.Device, err = mounts.DeviceOf(t.mount.fd)
 	return err
 }
 

@@ -71,6 +71,7 @@ func (r resolvedPod) decode() *policy.Pod {
 	}
 	pod.Key, pod.Owner, pod.Annotation = d.Key, policy.Owner(d.Owner), d.Action
 	pod.Static, pod.Pending, pod.Finished, pod.RunsToCompletion = d.Static, d.Pending, d.Finished, d.RunsToCompletion
+	pod.Started = !d.Pending
 	pod.Grace, pod.Arrived, pod.Deadline = time.Duration(d.GraceSeconds)*time.Second, d.Created, d.Deleted
 	return pod
 }

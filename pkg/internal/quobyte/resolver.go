@@ -68,6 +68,9 @@ func (*Resolver) All() []*policy.Pod { return nil }
 // Synced is always true.
 func (*Resolver) Synced() bool { return true }
 
+// Trouble is always zero: it matters only to restaging.
+func (*Resolver) Trouble() policy.Trouble { return policy.Trouble{} }
+
 // Changed is signalled after the cache has answered. It serves one receiver.
 func (r *Resolver) Changed() <-chan struct{} { return r.changed }
 

@@ -1,9 +1,11 @@
 package report
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -15,22 +17,41 @@ import (
 	"k8s.io/apimachinery/pkg/util/rand"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// eventQueue writes Events in order, and outlasts an outage of the API server.
+const (
+	// maxMessage has room for the names of a full node's pods. The API's limit of 1 KiB is only for Events with an eventTime.
+	maxMessage = 32 << 10
+	// A failed Event is tried again after a pause that doubles between these two.
+	firstRetry, lastRetry = 100 * time.Millisecond, 20 * time.Second
+	// One that admission denies is given up after refusalPatience.
+	refusalPatience = 10 * time.Minute
+	drainTime       = time.Second
+	queueSize       = 4096
+	requestTimeout  = 10 * time.Second
+)
+
+// eventQueue writes Events, in order unless one fails, and outlasts an outage of the API server.
 // client-go's recorder would drop an owner's Events after the 25th.
 type eventQueue struct {
 	client  rest.Interface
 	node    string
 	log     *slog.Logger
 	pending chan *corev1.Event
+	retries []retry // the soonest first; only run uses it
 	dropped func()
 	latest  atomic.Pointer[time.Time] // when an Event was last added
 }
 
 func podReference(pod *policy.Pod) corev1.ObjectReference {
 	return corev1.ObjectReference{APIVersion: "v1", Kind: "Pod", Namespace: pod.Namespace, Name: pod.Name, UID: types.UID(pod.UID)}
+}
+
+// nodeReference has the node's name as its UID, as kubelet's own Events do, so that "kubectl describe node" finds it.
+func nodeReference(node string) corev1.ObjectReference {
+	return corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: node, UID: types.UID(node)}
 }
 
 func ownerReference(pod *policy.Pod) (corev1.ObjectReference, bool) {
@@ -43,10 +64,10 @@ func (q *eventQueue) add(about corev1.ObjectReference, reason EventReason, warni
 	now := metav1.Now()
 	event := &corev1.Event{
 		// With the name chosen here, a retry cannot make a second Event.
-		ObjectMeta:          metav1.ObjectMeta{Namespace: about.Namespace, Name: fmt.Sprintf("fusewatch.%x%s", now.UnixNano(), rand.String(6))},
+		ObjectMeta:          metav1.ObjectMeta{Namespace: cmp.Or(about.Namespace, metav1.NamespaceDefault), Name: fmt.Sprintf("fusewatch.%x%s", now.UnixNano(), rand.String(6))},
 		InvolvedObject:      about,
 		Reason:              string(reason),
-		Message:             strings.ToValidUTF8(message[:min(len(message), 1024)], ""),
+		Message:             strings.ToValidUTF8(message[:min(len(message), maxMessage)], ""),
 		Type:                corev1.EventTypeNormal,
 		Source:              corev1.EventSource{Component: "fusewatch", Host: q.node},
 		ReportingController: "fusewatch",
@@ -64,16 +85,31 @@ func (q *eventQueue) add(about corev1.ObjectReference, reason EventReason, warni
 	}
 }
 
-// run writes Events until ctx ends, and then those still pending for up to a second.
+// retry is an Event that has failed.
+type retry struct {
+	event *corev1.Event
+	pause time.Duration
+	at    time.Time
+}
+
+// run writes Events until ctx ends, and then those still pending for up to drainTime.
 func (q *eventQueue) run(ctx context.Context) {
 	sending, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, stop) })()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(drainTime, stop) })()
 	for sending.Err() == nil {
+		var due <-chan time.Time
+		if len(q.retries) > 0 {
+			due = time.After(time.Until(q.retries[0].at))
+		}
 		select {
 		case event := <-q.pending:
 			q.awaitLull(event.FirstTimestamp.Time)
-			q.send(sending, event)
+			q.send(sending, retry{event: event})
+		case <-due:
+			next := q.retries[0]
+			q.retries = q.retries[1:]
+			q.send(sending, next)
 		case <-ctx.Done():
 			if len(q.pending) == 0 {
 				return
@@ -90,21 +126,21 @@ func (q *eventQueue) awaitLull(added time.Time) {
 	}
 }
 
-func (q *eventQueue) send(ctx context.Context, event *corev1.Event) {
-	for pause := 100 * time.Millisecond; ; pause = min(2*pause, 5*time.Second) {
-		err := q.client.Post().Namespace(event.Namespace).Resource("events").Body(event).Timeout(10 * time.Second).Do(ctx).Error()
-		if err == nil || apierrors.IsAlreadyExists(err) {
-			return
-		}
-		if apierrors.IsForbidden(err) || apierrors.IsInvalid(err) || apierrors.IsNotFound(err) || apierrors.IsBadRequest(err) {
-			q.log.Warn("an Event was refused", "error", err)
-			q.dropped()
-			return
-		}
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(pause):
-		}
+// send puts a failed Event aside, so that a broken webhook in one namespace holds up no other's.
+func (q *eventQueue) send(ctx context.Context, r retry) {
+	err := q.client.Post().Namespace(r.event.Namespace).Resource("events").Body(r.event).Timeout(requestTimeout).Do(ctx).Error()
+	if err == nil || apierrors.IsAlreadyExists(err) {
+		return
 	}
+	// These two mean that the agent lacks the right, or that the namespace is going.
+	hopeless := apierrors.IsForbidden(err) || apierrors.IsNotFound(err)
+	if hopeless || pods.Refused(err) && time.Since(r.event.FirstTimestamp.Time) > refusalPatience || len(q.retries) >= queueSize {
+		q.log.Warn("an Event could not be written", "error", err)
+		q.dropped()
+		return
+	}
+	r.pause = min(max(2*r.pause, firstRetry), lastRetry)
+	r.at = time.Now().Add(r.pause)
+	i, _ := slices.BinarySearchFunc(q.retries, r, func(a, b retry) int { return a.at.Compare(b.at) })
+	q.retries = slices.Insert(q.retries, i, r)
 }

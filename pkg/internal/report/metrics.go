@@ -20,10 +20,11 @@ import (
 type Metrics struct {
 	registry *prometheus.Registry
 
-	deaths, actions, refusals       *prometheus.CounterVec
-	timeToNotice, incidents         *prometheus.HistogramVec
-	holds, apiErrors, eventsDropped prometheus.Counter
-	affected                        atomic.Pointer[Affected]
+	deaths, actions, refusals                        *prometheus.CounterVec
+	timeToNotice, incidents                          *prometheus.HistogramVec
+	mountActions                                     *prometheus.CounterVec
+	holds, restageFailures, apiErrors, eventsDropped prometheus.Counter
+	affected                                         atomic.Pointer[Affected]
 }
 
 // Affected counts the pods that have a broken volume now.
@@ -52,13 +53,15 @@ func NewMetrics() *Metrics {
 		return promauto.With(registry).NewHistogramVec(prometheus.HistogramOpts{Name: name, Help: help, Buckets: buckets}, []string{label})
 	}
 	m := &Metrics{
-		registry:      registry,
-		deaths:        counter("fusewatch_deaths_total", "Connections that died under a running pod.", "driver", "cause"),
-		actions:       counter("fusewatch_actions_total", "Pods deleted or evicted.", "action", "driver"),
-		refusals:      counter("fusewatch_refusals_total", "Pods with a broken volume that were left alone.", "reason"),
-		holds:         counter("fusewatch_holds_total", "Holds begun, one for each staged volume.").WithLabelValues(),
-		apiErrors:     counter("fusewatch_api_errors_total", "Deletions and look-ups that failed and were tried again.").WithLabelValues(),
-		eventsDropped: counter("fusewatch_kubernetes_events_dropped_total", "Kubernetes Events that could not be written.").WithLabelValues(),
+		registry:        registry,
+		deaths:          counter("fusewatch_deaths_total", "Connections that died under a running pod.", "driver", "cause"),
+		actions:         counter("fusewatch_actions_total", "Pods deleted or evicted.", "action", "driver"),
+		refusals:        counter("fusewatch_refusals_total", "Pods with a broken volume that were left alone.", "reason"),
+		holds:           counter("fusewatch_holds_total", "Holds begun, one for each staged volume.").WithLabelValues(),
+		restageFailures: counter("fusewatch_restage_failures_total", "Holds that ended with the volume still broken, at their deadline or over a bare directory.").WithLabelValues(),
+		mountActions:    counter("fusewatch_mount_actions_total", "Mounts cleared or plugged on the host.", "action"),
+		apiErrors:       counter("fusewatch_api_errors_total", "Deletions and look-ups that failed and were tried again.").WithLabelValues(),
+		eventsDropped:   counter("fusewatch_kubernetes_events_dropped_total", "Kubernetes Events that could not be written.").WithLabelValues(),
 		timeToNotice: histogram("fusewatch_time_to_notice_seconds", "From the kernel's event, or the last scan before a death, to the verdict.",
 			"trigger", .0005, .001, .005, .025, .1, 1, 5, 30),
 		incidents: histogram("fusewatch_incident_duration_seconds", "From a pod's mount dying to the incident's outcome.",
@@ -69,9 +72,11 @@ func NewMetrics() *Metrics {
 	for _, reason := range policy.Reasons() {
 		m.refusals.WithLabelValues(string(reason))
 	}
-	for _, outcome := range []Outcome{Healed, Repaired, NeedsPerson} {
+	for _, outcome := range []Outcome{Healed, Repaired, NeedsPerson, Unverified} {
 		m.incidents.WithLabelValues(string(outcome))
 	}
+	m.mountActions.WithLabelValues("cleared")
+	m.mountActions.WithLabelValues("plugged")
 	for _, trigger := range []fault.Trigger{fault.EBPF, fault.Fanotify, fault.Scan} {
 		m.timeToNotice.WithLabelValues(string(trigger))
 	}
@@ -115,6 +120,9 @@ func (m *Metrics) startCounters(s *fault.Snapshot) {
 
 func countByDriver(s *fault.Snapshot) map[string]map[fault.State]int {
 	counts := map[string]map[fault.State]int{}
+	for driver := range s.Drivers {
+		counts[driverLabel(driver)] = map[fault.State]int{}
+	}
 	for _, c := range s.Connections {
 		if !c.Serving() {
 			continue

@@ -14,7 +14,7 @@ func TestADriversCountersAreZeroInTheFirstScrapeThatShowsIt(t *testing.T) {
 	var driver string
 	handler := NewMetrics().Handler("test", func() Status {
 		use := fault.Use{Pod: "pod", Kind: fault.CSI, Volume: fault.Volume{Driver: driver}}
-		return Status{Snapshot: &fault.Snapshot{Connections: []*fault.Connection{{State: fault.Healthy, Uses: []fault.Use{use}}}}}
+		return Status{Snapshot: &fault.Snapshot{Connections: []*fault.Connection{{Condition: fault.Condition{State: fault.Healthy}, Uses: []fault.Use{use}}}}}
 	})
 	// Collectors run side by side, so one scrape could pass by luck.
 	for i := range 30 {

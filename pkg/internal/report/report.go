@@ -5,12 +5,12 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
@@ -31,6 +31,10 @@ const (
 	MountRepaired  EventReason = "FuseMountRepaired"
 	PodHealed      EventReason = "FuseHealed"
 	PodNotHealed   EventReason = "FuseNotHealed"
+	NotSeen        EventReason = "FuseReplacementNotSeen"
+	RestageFailed  EventReason = "FuseRestageFailed"
+	MountCleared   EventReason = "FuseMountCleared"
+	MountPlugged   EventReason = "FuseMountPlugged"
 )
 
 // Outcome is how an incident ended.
@@ -41,6 +45,7 @@ const (
 	Healed      Outcome = "healed"
 	Repaired    Outcome = "repaired"
 	NeedsPerson Outcome = "needs_person"
+	Unverified  Outcome = "unverified" // the pod was deleted, and no replacement was seen to work
 )
 
 // Reporter does all of the telling. Its methods never block.
@@ -54,7 +59,7 @@ type Reporter struct {
 func New(client rest.Interface, node string, log *slog.Logger) *Reporter {
 	metrics := NewMetrics()
 	return &Reporter{metrics, log, &eventQueue{
-		client: client, node: node, log: log, pending: make(chan *corev1.Event, 4096), dropped: metrics.eventsDropped.Inc,
+		client: client, node: node, log: log, pending: make(chan *corev1.Event, queueSize), dropped: metrics.eventsDropped.Inc,
 	}}
 }
 
@@ -62,43 +67,45 @@ func New(client rest.Interface, node string, log *slog.Logger) *Reporter {
 func (r *Reporter) Run(ctx context.Context) { r.events.run(ctx) }
 
 // Died counts a connection's death. It is called once, and only if a running pod was on it.
-func (r *Reporter) Died(c *fault.Connection, driver string) {
-	r.Metrics.deaths.WithLabelValues(driverLabel(driver), string(c.Cause.Kind)).Inc()
-	r.Metrics.timeToNotice.WithLabelValues(string(c.Trigger)).Observe(c.Noticed.Sub(c.Began).Seconds())
+func (r *Reporter) Died(f fault.Fault) {
+	r.Metrics.deaths.WithLabelValues(driverLabel(f.Volume.Driver), string(f.Cause.Kind)).Inc()
+	r.Metrics.timeToNotice.WithLabelValues(string(f.Trigger)).Observe(f.Noticed.Sub(f.Began).Seconds())
 }
 
-// Waiting logs a wait. There is no Event until its end.
-func (r *Reporter) Waiting(c policy.Case, v policy.Verdict) {
-	if v.Reason != policy.LookingUp && v.Reason != policy.MayFinish {
+// Waiting logs a wait. There is no Event unless it lasts.
+func (r *Reporter) Waiting(c policy.Case) {
+	if v := c.Verdict; v.Reason != policy.LookingUp && v.Reason != policy.MayFinish {
 		r.log.Info("waiting before deleting a pod", attributes(c, "reason", v.Reason, "why", v.String())...)
 	}
 }
 
-// Spared explains why a pod is left alone. If a volume of its must be staged again, it gives the remedy.
-func (r *Reporter) Spared(c policy.Case, v policy.Verdict, staged bool) {
-	r.Metrics.refusals.WithLabelValues(string(v.Reason)).Inc()
+// Spared explains why a pod is left alone, and gives the remedy where deleting the pod is not enough.
+// first is false for an Event that renews an earlier one.
+func (r *Reporter) Spared(c policy.Case, first bool) {
+	v := c.Verdict
+	if first {
+		r.Metrics.refusals.WithLabelValues(string(v.Reason)).Inc()
+	}
 	reason, ok := map[policy.Reason]EventReason{
-		policy.DryRun: DryRun, policy.NotDead: MountUnhealthy, policy.PlainDirectory: MountMissing, policy.BackingOff: BackingOff,
+		policy.DryRun: DryRun, policy.NotDead: MountUnhealthy, policy.PlainDirectory: MountMissing,
+		policy.BackingOff: BackingOff, policy.NotHelping: BackingOff,
 	}[v.Reason]
 	if !ok {
 		reason = PodSpared
 	}
-	message := fmt.Sprintf("Pod %s was not deleted: %s [%s].", c.Pod.Name, v, v.Reason)
-	if staged && v.Reason != policy.DryRun && v.Reason != policy.PlainDirectory {
-		message += fmt.Sprintf(" To heal it by hand: kubectl cordon %[1]s, delete every pod there that uses the volume, wait until they are gone, kubectl uncordon %[1]s.", r.events.node)
-	}
-	r.tell(c, reason, v.Reason != policy.Finished, Describe(c.Ailments)+" "+message, "reason", v.Reason)
+	message := fmt.Sprintf("%s Pod %s was not deleted: %s [%s].%s", describe(c.Faults), c.Pod.Name, v, v.Reason, remedy(c, r.events.node))
+	r.tell(c, reason, v.Reason != policy.Finished, message, "reason", v.Reason)
 }
 
 // Removed records a deletion or an eviction.
-func (r *Reporter) Removed(c policy.Case, evicted, staged bool) {
+func (r *Reporter) Removed(c policy.Case, method config.Method) {
 	reason, action := PodDeleted, "deleted"
-	if evicted {
+	if method == config.Evict {
 		reason, action = PodEvicted, "evicted"
 	}
-	r.Metrics.actions.WithLabelValues(action, driverLabel(c.Ailments[0].Volume.Driver)).Inc()
-	message := fmt.Sprintf("%s Pod %s was %s so that its replacement gets a working mount.", Describe(c.Ailments), c.Pod.Name, action)
-	if staged {
+	r.Metrics.actions.WithLabelValues(action, driverLabel(c.Faults[0].Volume.Driver)).Inc()
+	message := fmt.Sprintf("%s Pod %s was %s so that its replacement gets a working mount.", describe(c.Faults), c.Pod.Name, action)
+	if len(c.Stagings) > 0 {
 		message += " The node is held until kubelet has unstaged the volume."
 	}
 	r.tell(c, reason, true, message)
@@ -112,15 +119,16 @@ func (r *Reporter) Failed(err error, first bool) {
 	}
 }
 
-// Stuck reports a deleted pod that does not go.
-func (r *Reporter) Stuck(c policy.Case) {
+// Stuck reports a deleted pod that does not go. teardown is nil if it has nothing left over.
+func (r *Reporter) Stuck(pod *policy.Pod, teardown *policy.Teardown, whyNotCleared string) {
 	r.Metrics.refusals.WithLabelValues(string(policy.StuckTerminating)).Inc()
-	r.tell(c, PodStuck, true, fmt.Sprintf("Pod %s is still terminating well after its grace period, and will not be deleted again. Check its finalizers, its driver and kubelet's log.", c.Pod.Name))
+	message := fmt.Sprintf("Pod %s is still terminating well after its grace period, and will not be deleted again. Check its finalizers, its driver and kubelet's log.", pod.Name)
+	r.tellAll([]*policy.Pod{pod}, PodStuck, true, message+teardownRemedy(teardown, whyNotCleared, r.events.node), "pod", pod.String())
 }
 
 // Recovered logs that a daemon answers again.
 func (r *Reporter) Recovered(c policy.Case) {
-	r.log.Info("the volume answers again", "pod", c.Pod.String(), "volume", c.Ailments[0].Name)
+	r.log.Info("the volume answers again", "pod", c.Pod.String(), "volume", c.Faults[0].Name)
 }
 
 // Ended records an incident's outcome. With an empty note, an earlier Event has said it all.
@@ -129,54 +137,71 @@ func (r *Reporter) Ended(c policy.Case, outcome Outcome, took time.Duration, not
 	if note == "" {
 		return
 	}
-	message := fmt.Sprintf("Volume %q of pod %s, %v after its mount died: %s.", c.Ailments[0].Name, c.Pod.Name, took.Round(time.Millisecond), note)
-	reason := map[Outcome]EventReason{Healed: PodHealed, Repaired: MountRepaired, NeedsPerson: PodNotHealed}[outcome]
+	message := fmt.Sprintf("Volume %q of pod %s, %v after its mount died: %s.", c.Faults[0].Name, c.Pod.Name, took.Round(time.Millisecond), note)
+	reason := map[Outcome]EventReason{Healed: PodHealed, Repaired: MountRepaired, NeedsPerson: PodNotHealed, Unverified: NotSeen}[outcome]
 	r.tell(c, reason, outcome == NeedsPerson, message, "outcome", outcome, "took", took)
 }
 
 // Held counts a hold for one volume.
 func (r *Reporter) Held() { r.Metrics.holds.Inc() }
 
-// tell writes to the pod's owner too, since a pod's own Events are hard to find once it is gone.
+// Restage is a hold that has ended with its volume still broken.
+type Restage struct {
+	fault.Staging
+	Users     []*policy.Pod // all that it has had
+	Left      []*policy.Pod // those that are still there
+	MayChange bool          // the agent may clear and plug
+	Err       error         // of the last clear or plug
+}
+
+// RestageFailed reports a hold that has run out, or that has ended over a bare directory.
+func (r *Reporter) RestageFailed(failure Restage) {
+	r.Metrics.restageFailures.Inc()
+	r.tellAll(failure.Users, RestageFailed, true, describeFailure(failure, r.events.node), "driver", failure.Volume.Driver, "path", failure.Path)
+}
+
+// MountChanged records a clear or a plug, for the pods whose volume it was.
+func (r *Reporter) MountChanged(change fault.MountChange, pods []*policy.Pod) {
+	reason, action := MountPlugged, "plugged"
+	if change.Action == fault.Clear {
+		reason, action = MountCleared, "cleared"
+	}
+	r.Metrics.mountActions.WithLabelValues(action).Inc()
+	r.tellAll(pods, reason, change.Action == fault.PlugStaging, describeChange(change), "path", change.Path)
+}
+
 func (r *Reporter) tell(c policy.Case, reason EventReason, warning bool, message string, more ...any) {
+	r.tellAll([]*policy.Pod{c.Pod}, reason, warning, message, attributes(c, more...)...)
+}
+
+// tellAll writes to the pods' owners too, since a pod's own Events are hard to find once it is gone. With no pod, it writes to the Node.
+func (r *Reporter) tellAll(pods []*policy.Pod, reason EventReason, warning bool, message string, logged ...any) {
 	level := slog.LevelInfo
 	if warning {
 		level = slog.LevelWarn
 	}
-	r.log.Log(context.Background(), level, message, attributes(c, append(more, "event", reason)...)...)
-	if reason != PodHealed && reason != PodNotHealed {
-		r.events.add(podReference(c.Pod), reason, warning, message)
+	r.log.Log(context.Background(), level, message, append(logged, "event", reason)...)
+	if len(pods) == 0 {
+		r.events.add(nodeReference(r.events.node), reason, warning, message)
 	}
-	if owner, ok := ownerReference(c.Pod); ok {
-		r.events.add(owner, reason, warning, message)
+	ownerOnly := reason == PodHealed || reason == PodNotHealed || reason == NotSeen
+	told := map[corev1.ObjectReference]bool{}
+	for _, pod := range pods {
+		if !ownerOnly {
+			r.events.add(podReference(pod), reason, warning, message)
+		}
+		if owner, ok := ownerReference(pod); ok && !told[owner] {
+			told[owner] = true
+			r.events.add(owner, reason, warning, message)
+		}
 	}
 }
 
 func attributes(c policy.Case, more ...any) []any {
-	a := c.Ailments[0]
-	all := []any{"pod", c.Pod.String(), "volume", a.Name, "driver", a.Volume.Driver}
-	if conn := a.Connection; conn != nil {
-		all = append(all, "device", conn.Device.String(), "state", conn.State, "trigger", conn.Trigger, "noticed", conn.Noticed)
+	f := c.Faults[0]
+	all := []any{"pod", c.Pod.String(), "volume", f.Name, "driver", f.Volume.Driver}
+	if f.State != fault.Missing {
+		all = append(all, "device", f.Device.String(), "state", f.State, "trigger", f.Trigger, "noticed", f.Noticed)
 	}
 	return append(all, more...)
-}
-
-// Describe says in a sentence or three what is wrong with a pod's volumes. Text from outside is quoted.
-func Describe(ailments []policy.Ailment) string {
-	var sentences []string
-	for _, a := range ailments[:min(3, len(ailments))] {
-		volume := fmt.Sprintf("FUSE volume %.100q", a.Name)
-		if a.Volume.Driver != "" {
-			volume += fmt.Sprintf(" of driver %.70q", a.Volume.Driver)
-		}
-		switch c := a.Connection; {
-		case c == nil:
-			sentences = append(sentences, volume+" has become a plain directory: what the pod writes there does not reach the volume.")
-		case c.State == fault.Dead:
-			sentences = append(sentences, fmt.Sprintf("%s is dead: %s (seen by %s).", volume, c.Cause, c.Trigger))
-		default:
-			sentences = append(sentences, fmt.Sprintf("%s is %s: %s.", volume, c.State, c.Detail))
-		}
-	}
-	return strings.Join(sentences, " ")
 }

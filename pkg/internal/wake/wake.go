@@ -1,4 +1,4 @@
-// Package wake tells a goroutine that there is something new to look at.
+// Package wake tells a goroutine when to look again: on a signal, or after a pause.
 package wake
 
 // Signal serves one receiver. Raising it twice before that looks is the same as once.

@@ -53,3 +53,11 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="FusewatchConfigRefused", alertstate="firing"})
         eval_time: 5m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_restage_failures_total{instance="bad"}', values: 0x20 1x9}
+      - {series: 'fusewatch_restage_failures_total{instance="long-ago"}', values: 0 1x29}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchRestageFailed", alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]

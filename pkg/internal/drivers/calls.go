@@ -1,7 +1,8 @@
-package kubelet
+package drivers
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,34 +12,12 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"time"
 
 	"google.golang.org/protobuf/encoding/protowire"
 )
 
-// Driver is what a CSI driver says of itself.
-type Driver struct {
-	Name   string
-	Socket string // its registration socket
-	Stages bool
-}
-
-// RegistrationSockets lists the sockets through which plugins register with kubelet.
-func (d Dir) RegistrationSockets() []string {
-	var sockets []string
-	for _, name := range names(d.join("plugins_registry")) {
-		sockets = append(sockets, d.join("plugins_registry", name))
-	}
-	return sockets
-}
-
-// ConventionalSocket returns the registration socket that most drivers use.
-func (d Dir) ConventionalSocket(driver string) string {
-	return d.join("plugins_registry", driver+"-reg.sock")
-}
-
-// Accepts reports whether a socket accepts connections. It does not block.
-func Accepts(socket string) bool {
+// accepts reports whether a socket accepts connections. It does not block.
+func accepts(socket string) bool {
 	conn, err := dial(context.Background(), socket)
 	if err != nil {
 		return false
@@ -55,45 +34,38 @@ func dial(ctx context.Context, socket string) (net.Conn, error) {
 		return nil, err
 	}
 	defer dir.Close()
-	dialer := net.Dialer{Timeout: time.Second}
+	dialer := net.Dialer{Timeout: callTimeout}
 	return dialer.DialContext(ctx, "unix", fmt.Sprintf("/proc/self/fd/%d/%s", dir.Fd(), socket[cut:]))
 }
 
-// AskDriver asks the plugin behind a registration socket for its name and
-// whether it stages, with two of the read-only calls that kubelet makes. The
-// result is zero for a plugin that is not a CSI driver.
-func AskDriver(ctx context.Context, socket string) (Driver, error) {
-	ctx, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
-	defer cancel()
+// askRegistrar asks what is behind a registration socket. The name is empty for a plugin that is not a CSI driver.
+func askRegistrar(ctx context.Context, socket string) (name, endpoint string, err error) {
 	info, err := call(ctx, socket, "pluginregistration.Registration/GetInfo")
-	if err != nil {
-		return Driver{}, err
-	}
 	text := func(number protowire.Number) string { return string(bytes.Join(fields(info, number), nil)) }
-	if text(1) != "CSIPlugin" {
-		return Driver{}, nil
+	if err != nil || text(1) != "CSIPlugin" {
+		return "", "", err
 	}
-	driver, endpoint := Driver{Name: text(2), Socket: socket}, text(3)
-	if endpoint == "" {
-		endpoint = socket
-	}
-	capabilities, err := call(ctx, endpoint, "csi.v1.Node/NodeGetCapabilities")
-	if err != nil {
-		return Driver{}, err
-	}
+	return text(2), cmp.Or(text(3), socket), nil
+}
+
+// askPlugin asks a driver's node plugin whether it stages volumes.
+func askPlugin(ctx context.Context, endpoint string) (stages bool, err error) {
 	const stageUnstageVolume = "\x01"
+	capabilities, err := call(ctx, endpoint, "csi.v1.Node/NodeGetCapabilities")
 	for _, capability := range fields(capabilities, 1) {
 		for _, rpc := range fields(capability, 1) {
-			driver.Stages = driver.Stages || slices.ContainsFunc(fields(rpc, 1), func(v []byte) bool { return string(v) == stageUnstageVolume })
+			stages = stages || slices.ContainsFunc(fields(rpc, 1), func(v []byte) bool { return string(v) == stageUnstageVolume })
 		}
 	}
-	return driver, nil
+	return stages, err
 }
 
 // call makes a gRPC call with an empty request. Doing so over net/http keeps
 // the gRPC and CSI modules, and their memory, out of the agent.
 func call(ctx context.Context, socket, method string) ([]byte, error) {
 	const frameHeader = 5
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
 	transport := &http.Transport{
 		Protocols:         new(http.Protocols),
 		DisableKeepAlives: true,

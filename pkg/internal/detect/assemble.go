@@ -1,0 +1,137 @@
+package detect
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// assemble turns the records into a snapshot. With paths, it lists where each connection is mounted.
+func (r *records) assemble(paths bool) *fault.Snapshot {
+	s := &fault.Snapshot{
+		Connections: make([]*fault.Connection, 0, len(r.conns)),
+		Stagings:    map[fault.Volume]fault.Staging{},
+		Drivers:     maps.Clone(r.drivers),
+		Leftovers:   slices.Clone(r.layout.plugs),
+		Containers:  fault.Containers{Read: r.view.containersRead, Running: r.view.running, Supplies: map[fault.Volume]fault.Supply{}},
+		Surveyed:    r.view.started,
+	}
+	for volume, b := range r.stagings.broken {
+		s.Stagings[volume] = b.Staging
+	}
+	for _, c := range r.conns {
+		if c.site != nil || len(r.view.sightings[c.id]) > 0 {
+			connection := r.describe(c, paths)
+			s.Connections = append(s.Connections, connection)
+			r.addFaults(s, c, connection)
+		}
+	}
+	for _, use := range r.layout.bareUses {
+		if r.stagings.tracker.Evidence(use.Volume.Driver) != drivers.NoFUSE {
+			s.Faults = append(s.Faults, r.missing(use, fault.OnHost))
+		}
+	}
+	for _, use := range r.view.plain {
+		s.Faults = append(s.Faults, r.missing(use, fault.InContainer))
+	}
+	for _, use := range r.view.vacated {
+		if !r.layout.occupied(use.Path) {
+			s.Leftovers = append(s.Leftovers, fault.Leftover{Kind: fault.EmptyTarget, Pod: use.Pod, Path: use.Path, Volume: use.Volume})
+		}
+	}
+	return s
+}
+
+func (r *records) condition(c *conn) fault.Condition {
+	condition := fault.Condition{
+		ID: c.id, Device: c.device, State: c.state, Detail: c.detail, Trigger: fault.Scan, Began: c.noticed, Noticed: c.noticed,
+		Plug: c.site != nil && c.site.mounts[0].Plug,
+	}
+	if c.state == fault.Dead {
+		condition.Trigger, condition.Began, condition.Cause = c.end.trigger, c.end.began, c.end.cause
+		condition.Origin = r.view.origins[c.id]
+	}
+	return condition
+}
+
+func (r *records) describe(c *conn, paths bool) *fault.Connection {
+	connection := &fault.Connection{Condition: r.condition(c), Type: "fuse"}
+	if c.site == nil {
+		return connection
+	}
+	connection.Type, connection.Uses, connection.Staged = c.site.mounts[0].Type, c.site.uses, c.site.staged
+	if paths {
+		for _, m := range c.site.mounts {
+			connection.Paths = append(connection.Paths, m.Path)
+		}
+	}
+	if r.outdated(c) {
+		// A driver may have moved pods to another daemon before ending this one.
+		// Until the survey that is now due, name only the mount that was probed.
+		connection.Staged = nil
+		connection.Uses = slices.DeleteFunc(slices.Clone(connection.Uses), func(use fault.Use) bool { return use.Path != c.end.probedPath })
+	}
+	return connection
+}
+
+func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connection) {
+	if c.state == fault.Healthy || c.state == fault.Unprobed {
+		return
+	}
+	for _, use := range connection.Uses {
+		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true}
+		if r.outdated(c) && r.mayBeStaged(use.Volume) {
+			f.Supply = fault.SupplyUnknown
+		}
+		// A plug on a staging directory propagates to the binds of that directory, where a container may have written already.
+		if target := r.layout.targets[use.Path]; target.Plug && target.Covers {
+			f.State = fault.Missing
+		}
+		s.Faults = append(s.Faults, f)
+	}
+	if c.state != fault.Dead {
+		return
+	}
+	for _, seen := range r.view.sightings[c.id] {
+		s.Faults = append(s.Faults, fault.Fault{
+			Use: fault.Use{Pod: seen.pod, Path: seen.path}, Condition: connection.Condition,
+			Where: fault.InContainer, KubeletMade: c.kubeletMade, Covers: seen.covers,
+		})
+		for _, use := range r.view.records[seen.pod] {
+			if !r.outdated(c) {
+				s.Containers.Supplies[use.Volume] = r.supplyOf(use.Volume)
+			}
+		}
+	}
+	for _, use := range connection.Uses {
+		s.Leftovers = append(s.Leftovers, fault.Leftover{Kind: fault.DeadMount, Pod: use.Pod, Path: use.Path, Device: c.device, Volume: use.Volume})
+	}
+	if c.site != nil && !r.outdated(c) {
+		s.Leftovers = append(s.Leftovers, c.site.strays...)
+	}
+}
+
+func (r *records) missing(use fault.Use, where fault.Where) fault.Fault {
+	return fault.Fault{Use: use, Condition: fault.Condition{State: fault.Missing}, Where: where, Supply: r.supplyOf(use.Volume), KubeletMade: true}
+}
+
+// supplyOf relies on suspectStagings having looked at every volume of every dead connection.
+func (r *records) supplyOf(volume fault.Volume) fault.Supply {
+	switch b := r.stagings.broken[volume]; {
+	case b != nil:
+		return b.Supply
+	case volume.Driver == "":
+		return fault.SupplyUnknown
+	default:
+		return fault.Fresh
+	}
+}
+
+func (r *records) mayBeStaged(volume fault.Volume) bool {
+	s := &r.stagings
+	_, mounted := r.layout.stagings[s.dir.StagingFolder(volume)]
+	_, staged := s.dir.Staged(volume)
+	return mounted || staged && s.tracker.Stages(volume.Driver)
+}

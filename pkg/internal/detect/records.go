@@ -1,0 +1,218 @@
+package detect
+
+import (
+	"fmt"
+	"maps"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
+)
+
+// records is all that has been observed. One goroutine owns it. Its methods
+// take observations as plain values, and touch no mount.
+type records struct {
+	conns     map[fault.Device]*conn
+	teardowns map[fault.Device]trigger.Teardown
+	layout    *layout
+	view      view
+	stagings  stagings
+	drivers   map[string]fault.Driver
+}
+
+func newRecords(dir kubelet.Dir, tracker *drivers.Tracker) *records {
+	return &records{
+		conns:     map[fault.Device]*conn{},
+		teardowns: map[fault.Device]trigger.Teardown{},
+		layout:    &layout{},
+		stagings:  stagings{dir: dir, tracker: tracker, broken: map[fault.Volume]*staging{}},
+		drivers:   map[string]fault.Driver{},
+	}
+}
+
+// listed is a connection in fusectl.
+type listed struct {
+	id     uint64
+	device fault.Device
+	handle *probe.Handle
+	opened time.Time
+}
+
+// conn is the record of one connection.
+type conn struct {
+	listed
+	site        *site // nil if it has no mount of interest here
+	kubeletMade bool
+
+	state   fault.State
+	detail  string
+	noticed time.Time
+	probing bool
+
+	end *ending // nil until the kernel has said that it ended the connection
+}
+
+type ending struct {
+	trigger fault.Trigger
+	began   time.Time
+	cause   fault.Cause
+	// These are set with the state Dead: the mount whose probe failed, and the mount table's version just after.
+	probedPath   string
+	tableVersion uint64
+}
+
+// tables is one reading of fusectl and of the mount table.
+type tables struct {
+	listed map[fault.Device]listed
+	layout *layout
+	// unowned has the device numbers whose mounts may belong to a later connection than the one listed.
+	unowned map[fault.Device]bool
+}
+
+// tablesRead reports whether a connection has been newly mounted.
+func (r *records) tablesRead(t tables) (newMount bool) {
+	r.layout = t.layout
+	maps.DeleteFunc(r.conns, func(device fault.Device, c *conn) bool { return t.listed[device].id != c.id })
+	for device, l := range t.listed {
+		c := r.conns[device]
+		if c == nil {
+			c = &conn{listed: l}
+			r.conns[device] = c
+		}
+		site := t.layout.sites[device]
+		if t.unowned[device] {
+			site = nil
+		}
+		if site != nil {
+			newMount = newMount || c.site == nil
+			c.kubeletMade = c.kubeletMade || len(site.uses) > 0
+		}
+		c.site = site
+	}
+	for _, c := range r.conns {
+		r.suspectStagings(c)
+	}
+	return newMount
+}
+
+// tornDown records eBPF's event, and returns the connection that it has ended, if that is known.
+func (r *records) tornDown(t trigger.Teardown) *conn {
+	r.teardowns[t.Device] = t
+	c := r.conns[t.Device]
+	// Device numbers are reused. Ignore an event from before this connection was opened.
+	if c == nil || c.end != nil || !c.opened.Before(t.Time) {
+		return nil
+	}
+	r.ended(c, fault.EBPF, t.Time)
+	return c
+}
+
+// teardownOf is for a connection that fusectl shows as ended. It may have ended before it was opened.
+func (r *records) teardownOf(c *conn) (trigger.Teardown, bool) {
+	t, ok := r.teardowns[c.device]
+	return t, ok && t.Time.After(c.opened.Add(-teardownLead))
+}
+
+// ended records the kernel's word that a connection has ended.
+func (r *records) ended(c *conn, by fault.Trigger, began time.Time) {
+	c.end = &ending{trigger: by, began: began, cause: fault.Cause{Kind: fault.Unexplained}}
+	if t, ok := r.teardownOf(c); ok {
+		c.end = &ending{trigger: fault.EBPF, began: t.Time, cause: t.Cause}
+		delete(r.teardowns, c.device)
+	}
+}
+
+// probed is a probe's result. For a failure, the connection's handle must have been valid after the probe began.
+type probed struct {
+	probe.Result
+	path         string
+	tableVersion uint64
+	timeout      time.Duration
+}
+
+// probed reports whether the connection's state has changed.
+func (r *records) probed(c *conn, p probed) bool {
+	if c.state == fault.Dead {
+		return false
+	}
+	state := fault.Unknown
+	switch {
+	case p.Outcome == probe.Failed && c.end != nil:
+		state, c.end.probedPath, c.end.tableVersion = fault.Dead, p.path, p.tableVersion
+	case p.Outcome == probe.Failed:
+		state = fault.Failing
+	case p.Outcome == probe.Answered:
+		state = fault.Healthy
+	case p.Outcome == probe.Late:
+		state, p.Detail = fault.Hung, fmt.Sprintf("no answer within %v", p.timeout)
+	}
+	if state == c.state {
+		return false
+	}
+	c.state, c.detail, c.noticed = state, p.Detail, time.Now()
+	r.suspectStagings(c)
+	return true
+}
+
+// viewed records a reading of the containers and of kubelet's records.
+func (r *records) viewed(v view) {
+	r.view = v
+	for _, c := range r.conns {
+		// A mount in another namespace cannot be probed, so the kernel's word has to do.
+		if c.site == nil && c.state != fault.Dead && len(v.sightings[c.id]) > 0 {
+			c.state, c.detail, c.noticed = fault.Dead, "it is mounted only in containers", time.Now()
+		}
+		r.suspectStagings(c)
+	}
+	for _, volume := range v.emptyStagings {
+		// The connection has gone without a trace, before this agent could see it.
+		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: v.started, Noticed: v.started})
+	}
+}
+
+// outdated reports whether mounts may have changed between the last reading of the table and a connection's death.
+func (r *records) outdated(c *conn) bool {
+	return c.end != nil && r.layout.version < c.end.tableVersion
+}
+
+// dueProbes returns the connections to probe after a survey. scan is the number of the scan, or 0 for another survey.
+func (r *records) dueProbes(scan uint64) (due []*conn) {
+	groups := uint64(1 + max(0, len(r.layout.sites)-1)/probeGroup)
+	for _, c := range r.conns {
+		itsTurn := scan%(groups*scansPerProbe) == c.id%groups*scansPerProbe
+		switch {
+		case c.state == fault.Dead:
+		case c.state == fault.Unprobed, c.end != nil:
+			due = append(due, c)
+		case scan > 0 && (c.state != fault.Healthy || itsTurn):
+			due = append(due, c)
+		}
+	}
+	return due
+}
+
+// driversOf lists the drivers whose volumes may be on a connection. It may repeat one.
+func (r *records) driversOf(c *conn) (names []string) {
+	add := func(volume fault.Volume) {
+		if volume.Handle != "" && (len(names) == 0 || names[len(names)-1] != volume.Driver) {
+			names = append(names, volume.Driver)
+		}
+	}
+	if c.site != nil {
+		for _, use := range c.site.uses {
+			add(use.Volume)
+		}
+		for _, volume := range c.site.staged {
+			add(volume)
+		}
+	}
+	for _, seen := range r.view.sightings[c.id] {
+		for _, use := range r.view.records[seen.pod] {
+			add(use.Volume)
+		}
+	}
+	return names
+}

@@ -1,0 +1,34 @@
+package detect
+
+import "time"
+
+const (
+	// Deaths show in fusectl, so a healthy daemon is only asked now and then, to
+	// find hangs. A probe's cost grows with the node's mounts, so on a large node
+	// the daemons take turns in groups. Probing a group at once saves wake-ups.
+	scansPerProbe = 6
+	probeGroup    = 200
+
+	// Reading mount tables is the agent's main cost on a busy node. Surveys get
+	// one part in surveyShare of its time, apart from an occasional surveyBurst.
+	surveyShare = 5
+	surveyBurst = 100 * time.Millisecond
+	// After a death, containers' tables are read once the deletions have had the processor.
+	surveyAfterDeath = 50 * time.Millisecond
+	// A teardown of an unknown connection means that the tables are behind. A burst of them gets one survey.
+	surveyAfterStranger = 10 * time.Millisecond
+
+	// eBPF's event is in the ring before fusectl shows a death, and names the cause. This bounds the wait for a lost one.
+	teardownPatience = 100 * time.Millisecond
+	// A connection can end this long before a survey first comes across it.
+	teardownLead = 2 * time.Second
+	// A dying daemon fails the requests in flight this long before its connection ends, at most.
+	dyingTime = 50 * time.Millisecond
+	// During a burst of deaths, a snapshot is published this often, so that deletions start before the last probe.
+	burstPublishing = 2 * time.Millisecond
+
+	// A survey waits this long for new drivers' answers, so that the first verdicts rest on them.
+	discoveryPatience = 500 * time.Millisecond
+	// A recheck calls the driver of a broken volume if its last answer is older than this.
+	answerAge = 2 * time.Second
+)

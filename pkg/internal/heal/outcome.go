@@ -1,0 +1,191 @@
+package heal
+
+import (
+	"slices"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
+)
+
+// successor is what has come after a pod's removal.
+type successor struct {
+	pod       fault.PodUID // empty until a replacement has been seen on this node
+	oldGone   time.Time
+	liveSince time.Time
+	handedOn  bool // the replacement is broken too, and its incident carries this one on
+}
+
+// liveUses lists, by pod, the mounts whose daemons answer.
+type liveUses map[fault.PodUID][]fault.Use
+
+func (h *Healer) liveUses() liveUses {
+	live := liveUses{}
+	for _, c := range h.pass.Snapshot.Connections {
+		if c.State != fault.Healthy {
+			continue
+		}
+		for _, use := range c.Uses {
+			live[use.Pod] = append(live[use.Pod], use)
+		}
+	}
+	return live
+}
+
+// restores reports whether a pod has a live mount of every volume that was broken in an incident.
+func (live liveUses) restores(pod *policy.Pod, in *incident) bool {
+	// The pod's own ephemeral volumes went with it, so any other volume of the driver has to stand for one.
+	ephemeral := slices.ContainsFunc(pod.Volumes, func(v policy.PodVolume) bool { return v.Ephemeral })
+	for _, f := range in.Faults {
+		same := func(use fault.Use) bool {
+			// An inline volume gets a new handle in each pod, and keeps its name.
+			return use.Volume.Driver == f.Volume.Driver && (use.Name == f.Name || f.Volume.Handle != "" && use.Volume == f.Volume || ephemeral && !pod.Pending)
+		}
+		if f.Kind != fault.HostPath && !slices.ContainsFunc(live[pod.Key], same) {
+			return false
+		}
+	}
+	return true
+}
+
+// stillBroken reports whether a new pod on this node would inherit one of an incident's faults.
+func (h *Healer) stillBroken(in *incident) bool {
+	return slices.ContainsFunc(in.Faults, func(f fault.Fault) bool {
+		r := h.work.restages[f.Volume]
+		return r != nil && r.phase != done && r.volume.Supply.Broken()
+	})
+}
+
+// awaitRepair waits for a second look before it believes that a fault has gone:
+// a repair of the host's path may not have reached the container.
+func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
+	if in.clearSince.IsZero() {
+		in.clearSince = h.pass.Now
+	}
+	if !h.seenSince(in.clearSince.Add(settleTime)) {
+		return false
+	}
+	ownFault := in.Faults[0].Where != fault.AtStaging && in.Faults[0].Kind != fault.HostPath
+	switch {
+	case !ownFault || !live.restores(in.Pod, in):
+	case in.began.IsZero():
+		h.Reporter.Recovered(in.Case)
+	case h.pass.Snapshot.SeesContainers:
+		h.end(in, report.Repaired, in.clearSince, "its driver has repaired it, so the pod stays")
+	default:
+		h.end(in, report.Repaired, in.clearSince, "its driver has repaired the host's path; without hostPID the agent cannot see whether that reached the container")
+	}
+	return true
+}
+
+// matchReplacements pairs each removed pod with a newer pod of its workload.
+func (h *Healer) matchReplacements() {
+	// A replacement that the agent has deleted in turn still counts, so that its incident can carry the first one on.
+	counts := func(pod *policy.Pod) bool {
+		return pod != nil && (!pod.Terminating() || h.cases.incidents[pod.Key] != nil)
+	}
+	taken := map[fault.PodUID]bool{}
+	var unmatched []*incident
+	for key, in := range h.cases.incidents {
+		switch r := h.work.removals[key]; {
+		case r == nil || r.reported.IsZero():
+		case counts(h.Pods.Get(in.successor.pod)):
+			taken[in.successor.pod] = true
+		case in.outcome != report.Healed:
+			in.successor.pod, in.successor.liveSince = "", time.Time{}
+			unmatched = append(unmatched, in)
+		}
+	}
+	if len(unmatched) == 0 {
+		return
+	}
+	newcomers := map[string][]*policy.Pod{}
+	for _, pod := range h.Pods.All() {
+		if !taken[pod.Key] && counts(pod) {
+			newcomers[pod.Workload()] = append(newcomers[pod.Workload()], pod)
+		}
+	}
+	asked := func(in *incident) time.Time { return h.work.removals[in.Pod.Key].firstSent }
+	// The latest removal has the fewest candidates, so it chooses first.
+	slices.SortFunc(unmatched, func(a, b *incident) int { return asked(b).Compare(asked(a)) })
+	for _, in := range unmatched {
+		list := newcomers[in.Pod.Workload()]
+		replaces := func(pod *policy.Pod) bool {
+			return pod.Key != in.Pod.Key && !pod.Arrived.Before(asked(in)) && (in.Pod.Owner.Kind != "StatefulSet" || pod.Name == in.Pod.Name)
+		}
+		if i := slices.IndexFunc(list, replaces); i >= 0 {
+			in.successor.pod = list[i].Key
+			newcomers[in.Pod.Workload()] = slices.Delete(list, i, i+1)
+		}
+	}
+}
+
+// awaitReplacement follows a removed pod, which is nil once it is gone, and its replacement.
+// It reports whether there is nothing left to follow.
+func (h *Healer) awaitReplacement(in *incident, old *policy.Pod, live liveUses, affected *report.Affected) (over bool) {
+	p, s := &h.pass, &in.successor
+	if old == nil && s.oldGone.IsZero() {
+		s.oldGone = p.Now
+	}
+	if h.cases.stuck[in.Pod.Key] && in.outcome == "" && !s.handedOn {
+		h.end(in, report.NeedsPerson, p.Now, "")
+	}
+	replacement, next := h.Pods.Get(s.pod), h.cases.incidents[s.pod]
+	switch {
+	case !h.WholeNode, s.handedOn, in.outcome == report.Healed:
+		return old == nil
+	case next != nil && !next.began.IsZero():
+		next.began, s.handedOn = in.began, true
+		return old == nil
+	case replacement != nil:
+		return h.verify(in, replacement, live, affected) && old == nil
+	case old != nil:
+		return false
+	case in.Pod.Owner.Kind == "DaemonSet" && !p.passed(s.oldGone.Add(startTime)):
+		return false
+	case !p.passed(s.oldGone.Add(arrivalTime)) || p.taint.On():
+		return false
+	case h.stillBroken(in):
+		h.end(in, report.NeedsPerson, p.Now, "the pod is gone, but the volume is still broken on this node")
+	case in.Pod.Owner.Kind == "DaemonSet":
+		h.end(in, report.NeedsPerson, p.Now, "its DaemonSet has put no replacement on this node")
+	default:
+		h.end(in, report.Unverified, s.oldGone, "the pod is gone, and no replacement has come to this node; one may be on another node, or may not be scheduled")
+	}
+	return true
+}
+
+// verify reports whether a replacement has been followed to its end.
+func (h *Healer) verify(in *incident, replacement *policy.Pod, live liveUses, affected *report.Affected) bool {
+	p, s := &h.pass, &in.successor
+	mounted := p.plan.Cases[replacement.Key] == nil && live.restores(replacement, in) && !h.stillBroken(in)
+	switch {
+	case replacement.Finished && !s.liveSince.IsZero():
+		h.end(in, report.Healed, s.liveSince, "its replacement has had a live mount, and has run to its end")
+		return true
+	case replacement.Finished:
+		h.end(in, report.Unverified, p.Now, "its replacement ended before it was seen with a live mount")
+		return true
+	case mounted && !replacement.Pending:
+		if s.liveSince.IsZero() {
+			s.liveSince = p.Now
+		}
+		if p.passed(s.liveSince.Add(settleTime)) {
+			h.end(in, report.Healed, s.liveSince, "its replacement has a live mount")
+		}
+		return in.outcome == report.Healed
+	}
+	s.liveSince = time.Time{}
+	switch {
+	case s.oldGone.IsZero() || !p.passed(s.oldGone.Add(startTime)):
+	case mounted:
+		h.end(in, report.Unverified, p.Now, "its replacement has a live mount, but is still Pending")
+		return true
+	default:
+		h.end(in, report.NeedsPerson, p.Now, "its replacement still has no live mount; check the driver")
+		affected.ByReason[policy.MountDead]++
+		affected.NeedPerson++
+	}
+	return false
+}

@@ -1,0 +1,104 @@
+package heal
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// judgedForeignTaint reports whether the node has been searched for broken
+// stagings since another agent wrote the taint, and sees to it that it will be.
+func (h *Healer) judgedForeignTaint() bool {
+	seen := h.pass.taint.Foreign.Seen
+	if h.polls.foundStagings.Before(seen) {
+		h.Faults.FindStagings(h.pass.taint.Foreign.Names)
+		h.polls.foundStagings = time.Now()
+	}
+	return seen.IsZero() || h.seenSince(h.polls.foundStagings)
+}
+
+// followForeignTaint takes up the broken stagings that another agent's taint may be for.
+func (h *Healer) followForeignTaint() {
+	foreign := h.pass.taint.Foreign
+	if foreign.Seen.IsZero() || !h.judgedForeignTaint() {
+		return
+	}
+	for _, s := range h.pass.Snapshot.Stagings {
+		if r := h.restageOf(s); r.phase == idle && r.entered.Before(foreign.Seen) && foreign.MayBeFor(s.Volume) {
+			h.enter(&r.machine, following)
+		}
+	}
+}
+
+// lockedOut reports whether the taint could keep a pod off the node that a volume needs.
+func (h *Healer) lockedOut(v *policy.StagedVolume) bool {
+	_, mounter := h.pass.Mounters.LockedOut()
+	return mounter || h.pass.Snapshot.Drivers[v.Volume.Driver].State == fault.DriverDown
+}
+
+// steerTaint keeps the node tainted for as long as any volume needs it.
+func (h *Healer) steerTaint() {
+	need := hold.Need{Looked: h.pass.Snapshot.Surveyed}
+	leave := !h.judgedForeignTaint()
+	for volume, r := range h.work.restages {
+		if r.phase == tainting || r.holding() {
+			need.Volumes = append(need.Volumes, volume)
+			need.Began, need.Until = policy.Latest(need.Began, r.hold.began), policy.Latest(need.Until, r.hold.deadline)
+		}
+		leave = leave || r.phase == plugging || h.mayBeHeldByAnother(r)
+	}
+	switch {
+	case len(need.Volumes) > 0:
+		h.seenSince(h.pass.taint.Lost)
+		h.Holder.Hold(need)
+	case leave:
+		h.Holder.Leave()
+	default:
+		h.Holder.Release(h.pass.taint)
+	}
+}
+
+func (h *Healer) mayBeHeldByAnother(r *restage) bool {
+	v, foreign := r.volume, h.pass.taint.Foreign
+	if !foreign.MayBeFor(v.Volume) || h.pass.passed(foreign.Deadline) {
+		return false
+	}
+	if r.phase == done && foreign.Seen.Before(r.entered) || h.work.stopping || h.lockedOut(v) {
+		return false
+	}
+	h.recheckEvery(driverPoll)
+	// No agent begins a hold for a volume that the plan spares.
+	return foreign.Names(v.Volume) || v.UnderWay() || v.Verdict.Action != policy.Spare
+}
+
+// handOver is for an agent that has been told to stop. In an upgrade or a restart,
+// the next agent continues a hold. After an uninstall there is none, so this one ends it.
+func (h *Healer) handOver(ctx context.Context) {
+	self := h.Pods.Get(h.Self)
+	tainted := func() bool {
+		return h.Holder.Status().On() || slices.ContainsFunc(slices.Collect(maps.Values(h.work.restages)), func(r *restage) bool { return r.phase == tainting })
+	}
+	if !h.WholeNode || h.Self == "" || self == nil || !tainted() {
+		return
+	}
+	handedOver := func() bool {
+		return !tainted() || slices.ContainsFunc(h.Pods.All(), func(pod *policy.Pod) bool {
+			return pod.Key != self.Key && pod.Workload() == self.Workload() && !pod.Terminating()
+		})
+	}
+	waiting, cancel := context.WithTimeout(ctx, successorTime)
+	defer cancel()
+	h.loop(waiting, handedOver)
+	if now := h.Pods.Get(h.Self); handedOver() || now != nil && !now.Terminating() {
+		return
+	}
+	h.work.stopping = true
+	windingDown, cancel := context.WithTimeout(ctx, windDownTime)
+	defer cancel()
+	h.loop(windingDown, func() bool { return !tainted() })
+}

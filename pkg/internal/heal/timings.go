@@ -1,0 +1,92 @@
+package heal
+
+import "time"
+
+// Requests.
+const (
+	requestTimeout = 10 * time.Second
+	// A failed request is tried again after a pause that doubles from firstRetry to lastRetry.
+	firstRetry = 100 * time.Millisecond
+	lastRetry  = 5 * time.Second
+	// maxRetryAfter caps the pause that a busy API server may ask for.
+	maxRetryAfter = 30 * time.Second
+	// A removal that got no answer is taken to be able to commit for this long after it was sent.
+	// None is sent for a staged volume with less of the hold left, and a hold that ends early waits for it.
+	lateCommitTime = 15 * time.Second
+	// A pod that is not terminating this long after its removal was accepted is removed again.
+	removalCheck = 10 * time.Second
+	// In a burst, a pass for each answer would take the processor from the deletions.
+	burstPause = 3 * time.Millisecond
+)
+
+// Polls, for what neither the kernel nor the API server announces.
+const (
+	syncPoll     = 50 * time.Millisecond  // the first list of pods
+	unstagePoll  = 25 * time.Millisecond  // an unstage, while the node is closed for it
+	driverPoll   = 200 * time.Millisecond // a driver's return, while a pod waits for it
+	foldersPoll  = 500 * time.Millisecond // kubelet's records of pods, during a hold
+	stoppingPoll = 2 * time.Second        // a terminating pod's last process
+	slowPoll     = 5 * time.Second        // any of these, once a person has been told
+	outcomePoll  = 100 * time.Millisecond // open incidents
+)
+
+// The phases of work.
+const (
+	// A hold begins only if the driver has answered a call within answerAge.
+	answerAge = 5 * time.Second
+	// kubelet unstages a volume within 100 ms of its last pod, and unmounts a stopped pod's volumes as fast.
+	// A dead mount that is still there after these times is in its way.
+	unstageTime = 2 * time.Second
+	unmountTime = 3 * time.Second
+	// kubelet's pause after a failure doubles from half a second, so it is about as long as the
+	// failures have lasted. A retry is waited for that long and retryMargin, up to maxQuiet.
+	retryMargin = 5 * time.Second
+	maxQuiet    = 15 * time.Second
+	// kubeletsLongestPause is a little above the cap on that doubling.
+	kubeletsLongestPause = 130 * time.Second
+	// A mount change that fails is tried every changePause: a clear for clearTime, and a plug for plugTime.
+	changePause = time.Second
+	clearTime   = 10 * time.Second
+	plugTime    = 30 * time.Second
+	// A teardown that has failed begins again after teardownPause.
+	teardownPause = 5 * time.Minute
+	// budgetPause is how often a restage that does not fit in the node's budget is considered again.
+	budgetPause = 10 * time.Second
+)
+
+// Back-off.
+const (
+	promptRounds = 3
+	firstBackoff = 10 * time.Second
+	maxBackoff   = 5 * time.Minute
+	// A mount that lives this long after a round, and after its own start, shows that the round helped.
+	stableTime = time.Minute
+)
+
+// Incidents.
+const (
+	// A pod that has waited for silenceLimit gets an Event, whatever it waits for.
+	silenceLimit = 50 * time.Second
+	// An Event whose particulars have changed is renewed, but not more often than renewalPause.
+	renewalPause = 5 * time.Second
+	// A daemon that hangs again within flapTime gets no second Event.
+	flapTime = 5 * time.Minute
+	// settleTime is how long a mount must have worked to count.
+	settleTime = time.Second
+	// After arrivalTime with no replacement here, there may be one on another node.
+	arrivalTime = 30 * time.Second
+	// startTime is how long a replacement gets to have its volume mounted.
+	startTime = 5 * time.Minute
+	// Incidents are followed up during a burst of deletions too, but only after burstPatience.
+	burstPatience = time.Second
+)
+
+// Shutdown. Together these stay within the chart's grace period.
+const (
+	// An agent that is stopped during a hold waits successorTime for the pod that will take over.
+	successorTime = 2 * time.Second
+	// With none, it takes up to windDownTime to plug and to release the node.
+	windDownTime = 4 * time.Second
+	// Requests under way then get drainTime to finish.
+	drainTime = time.Second
+)

@@ -1,0 +1,88 @@
+package heal
+
+import (
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// polls remembers when each kind of second look was last asked for.
+type polls struct{ rechecked, resurveyed, foundStagings, readNode time.Time }
+
+// wakeAt asks for another pass, if t is yet to come.
+func (p *pass) wakeAt(t time.Time) {
+	if t.After(p.Now) && (p.wake.IsZero() || t.Before(p.wake)) {
+		p.wake = t
+	}
+}
+
+// passed reports whether t has come, and asks for a pass then if it has not.
+func (p *pass) passed(t time.Time) bool {
+	p.wakeAt(t)
+	return !p.Now.Before(t)
+}
+
+// seenSince reports whether the mounts have been looked at since t, and sees to it that they will be.
+func (h *Healer) seenSince(t time.Time) bool {
+	if !h.pass.Snapshot.Surveyed.Before(t) {
+		return true
+	}
+	if h.pass.passed(t) && h.polls.resurveyed.Before(t) {
+		h.polls.resurveyed = h.pass.Now
+		h.Faults.Resurvey()
+	} else if h.pass.passed(t) {
+		h.resurveyEvery(foldersPoll) // in case that survey has failed
+	}
+	return false
+}
+
+func (h *Healer) recheckEvery(interval time.Duration) {
+	h.pass.every(interval, &h.polls.rechecked, h.Faults.Recheck)
+}
+
+func (h *Healer) resurveyEvery(interval time.Duration) {
+	h.pass.every(interval, &h.polls.resurveyed, h.Faults.Resurvey)
+}
+
+func (p *pass) every(interval time.Duration, last *time.Time, look func()) {
+	if !p.Now.Before(last.Add(interval)) {
+		*last = p.Now
+		look()
+	}
+	p.wakeAt(last.Add(interval))
+}
+
+// awaitChanges sees to it that each verdict is made again when it may have changed.
+func (h *Healer) awaitChanges() {
+	plan := h.pass.plan
+	for _, c := range plan.Cases {
+		h.await(h.pass.verdictOn(c))
+	}
+	for _, v := range plan.StagedVolumes {
+		h.await(v.Verdict)
+		if len(v.Users) == 0 && len(v.Pods) > 0 {
+			h.resurveyEvery(slowPoll)
+		}
+	}
+	for _, t := range plan.Teardowns {
+		h.await(t.Verdict)
+		if t.Verdict.Action == policy.Wait && t.Verdict.Until.IsZero() {
+			h.resurveyEvery(stoppingPoll)
+		}
+	}
+}
+
+func (h *Healer) await(verdict policy.Verdict) {
+	switch {
+	case verdict.Action == policy.Wait && !verdict.Until.IsZero():
+		h.seenSince(verdict.Until)
+	case verdict.Action == policy.Spare:
+		h.pass.wakeAt(verdict.Until)
+	}
+	switch {
+	case verdict.Reason == policy.DriverDown:
+		h.recheckEvery(driverPoll)
+	case verdict.Reason == policy.NotHelping:
+		h.resurveyEvery(slowPoll)
+	}
+}

@@ -1,0 +1,286 @@
+package heal
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"log/slog"
+	"maps"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
+)
+
+var agentLog = flag.Bool("agent-log", false, "print the simulated agents' debug log")
+
+// simAgent is one run of the real healer, holder and reporter in a world. It
+// stands in for their detector and informer, which know only what this agent could have seen.
+type simAgent struct {
+	*world
+	changed  wake.Signal
+	started  time.Time
+	mayWatch bool // its Node, which the first release's RBAC does not allow
+	crashed  bool
+	end      func()
+
+	snapshot *fault.Snapshot
+	informed map[fault.PodUID]*policy.Pod
+	followed map[*simVolume]*followedStaging
+}
+
+type followedStaging struct {
+	fault.Staging
+	staging int
+}
+
+func (w *world) start() *simAgent {
+	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*followedStaging{}}
+	client, err := pods.NewClient(&rest.Config{Host: "http://simulated", ContentConfig: rest.ContentConfig{ContentType: "application/json"}}, &http.Client{Transport: a})
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	log := slog.New(slog.DiscardHandler)
+	if *agentLog {
+		log = slog.New(slog.NewTextHandler(w.t.Output(), &slog.HandlerOptions{Level: slog.LevelDebug})).With("agent", a.started.Format("04:05.000"))
+	}
+	holder, reporter := hold.New(client, "node", log), report.New(client, "node", log)
+	healer := New(Options{
+		Faults: a, Mounts: a, Pods: a, Config: config.Fixed(w.cfg), Client: client, Holder: holder, Reporter: reporter, Log: log, Parallel: 4, WholeNode: true,
+	})
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	a.end = func() { cancel(); running.Wait() }
+	w.change(func() { w.agents, w.informerLags = append(w.agents, a), false })
+	for _, run := range []func(context.Context){healer.Run, holder.Run, reporter.Run} {
+		running.Go(func() { run(ctx) })
+	}
+	return a
+}
+
+func (w *world) stop(a *simAgent) {
+	a.end()
+	w.change(func() { w.agents = slices.DeleteFunc(w.agents, func(other *simAgent) bool { return other == a }) })
+}
+
+func locked[V any](a *simAgent, get func() V) V {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return get()
+}
+
+func (a *simAgent) Changed() <-chan struct{} { return a.changed }
+func (*simAgent) Synced() bool               { return true }
+func (*simAgent) Trouble() policy.Trouble    { return policy.Trouble{} }
+func (*simAgent) Recheck()                   {} // each step of the world is one
+
+func (a *simAgent) Snapshot() *fault.Snapshot {
+	return locked(a, func() *fault.Snapshot { return a.snapshot })
+}
+
+func (a *simAgent) Get(key fault.PodUID) *policy.Pod {
+	return locked(a, func() *policy.Pod { return a.informed[key] })
+}
+
+func (a *simAgent) All() []*policy.Pod {
+	return locked(a, func() []*policy.Pod { return slices.Collect(maps.Values(a.informed)) })
+}
+
+func (a *simAgent) Resurvey() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.survey()
+}
+
+func (a *simAgent) FindStagings(of func(fault.Volume) bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	for _, v := range a.volumes {
+		if v.record && v.mount == nil && of(v.Volume) {
+			a.follow(v, fault.Condition{State: fault.Dead, Began: time.Now(), Noticed: time.Now()})
+		}
+	}
+	a.survey()
+}
+
+func (a *simAgent) inform() {
+	if a.informerLags {
+		return
+	}
+	a.informed = map[fault.PodUID]*policy.Pod{}
+	for _, p := range a.pods {
+		a.informed[p.Key] = new(p.Pod)
+	}
+}
+
+func (a *simAgent) follow(v *simVolume, dead fault.Condition) {
+	f := a.followed[v]
+	if f == nil || f.staging != v.stagings || v.mount.dead() && !v.mount.Plug && f.Condition.ID != dead.ID {
+		a.serial++
+		f = &followedStaging{fault.Staging{Serial: a.serial, Volume: v.Volume, Path: v.path(), Watched: time.Now()}, v.stagings}
+		a.followed[v] = f
+	}
+	if f.Condition.State == "" || v.mount.dead() {
+		f.Condition = dead
+	}
+}
+
+func (a *simAgent) surveyStaging(v *simVolume) fault.Supply {
+	for _, p := range a.pods {
+		if t := p.targets[v]; t != nil && v.mount == nil && t.conn.dead() {
+			a.follow(v, t.conn.Condition)
+		} else if t != nil && v.mount == nil && p.container[v].dead() && t.conn == nil {
+			a.follow(v, p.container[v].Condition)
+		}
+	}
+	if v.mount.dead() {
+		a.follow(v, v.mount.Condition)
+	}
+	f := a.followed[v]
+	switch {
+	case f == nil, v.mount != nil && !v.mount.dead(), v.mount == nil && (!v.record || f.staging != v.stagings):
+		delete(a.followed, v)
+		return fault.Fresh
+	case v.mount.dead():
+		f.Supply = fault.DeadShared
+	default:
+		f.Supply = fault.Bare
+	}
+	f.Pods = nil
+	for _, p := range a.pods {
+		if p.targets[v] != nil {
+			f.Pods, f.Vacant = append(f.Pods, p.Key), time.Time{}
+		}
+	}
+	if len(f.Pods) == 0 && f.Vacant.IsZero() {
+		f.Vacant = time.Now()
+	}
+	if !v.tried.Before(f.Watched) {
+		f.Tried = v.tried
+	}
+	a.snapshot.Stagings[v.Volume] = f.Staging
+	return f.Supply
+}
+
+func (a *simAgent) survey() {
+	now := time.Now()
+	driver := fault.Driver{State: fault.DriverUp, Started: a.driverStarted, Answered: now}
+	if a.driverDown {
+		driver.State = fault.DriverDown
+	}
+	s := &fault.Snapshot{
+		Surveyed: now, SeesContainers: true, Stagings: map[fault.Volume]fault.Staging{},
+		Drivers:    map[string]fault.Driver{plainDriver: driver, rememberingDriver: driver},
+		Containers: fault.Containers{Read: now, Running: map[fault.PodUID]bool{}, Supplies: map[fault.Volume]fault.Supply{}},
+	}
+	a.snapshot = s
+	for _, v := range a.volumes {
+		if s.Containers.Supplies[v.Volume] = fault.Fresh; v.staged {
+			s.Containers.Supplies[v.Volume] = a.surveyStaging(v)
+		}
+	}
+	for _, p := range a.pods {
+		s.Containers.Running[p.Key] = p.container != nil
+		for _, v := range p.volumes {
+			if t := p.targets[v]; t != nil {
+				addTarget(s, p, v, t)
+			}
+		}
+	}
+	a.changed.Raise()
+}
+
+func addTarget(s *fault.Snapshot, p *simPod, v *simVolume, t *target) {
+	use := fault.Use{Pod: p.Key, Kind: fault.CSI, Name: v.Handle, Volume: v.Volume, Path: p.path(v)}
+	f := fault.Fault{Use: use, Where: fault.OnHost, Supply: s.Containers.Supplies[v.Volume], KubeletMade: true}
+	leftover := fault.Leftover{Pod: p.Key, Path: use.Path, Volume: v.Volume}
+	switch {
+	case t.conn.dead():
+		f.Condition, leftover.Kind, leftover.Device = t.conn.Condition, fault.DeadMount, t.conn.Device
+	case t.conn != nil:
+		s.Connections = append(s.Connections, &fault.Connection{Condition: t.conn.Condition, Uses: []fault.Use{use}})
+	case t.plug:
+		leftover.Kind = fault.TargetPlug
+	case !t.bareBind:
+		leftover.Kind = fault.EmptyTarget
+	}
+	if t.bareBind {
+		f.State = fault.Missing
+	}
+	if f.State != "" {
+		s.Faults = append(s.Faults, f)
+	}
+	if leftover.Kind != "" {
+		s.Leftovers = append(s.Leftovers, leftover)
+	}
+	if c := p.container[v]; c.dead() {
+		s.Faults = append(s.Faults, fault.Fault{Use: fault.Use{Pod: p.Key, Path: "/" + v.Handle}, Condition: c.Condition, Where: fault.InContainer, KubeletMade: true})
+	}
+}
+
+// Change holds the properties of every clear. Unlike the real helper, it does not check for itself, but fails the test.
+func (a *simAgent) Change(_ context.Context, change fault.MountChange) (changed bool, err error) {
+	time.Sleep(5 * time.Millisecond)
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.crashed {
+		return false, errors.New("killed")
+	}
+	defer func() {
+		if a.publish(); changed {
+			a.changes[change.Action]++
+		}
+	}()
+	for _, v := range a.volumes {
+		if change.Path == v.path() {
+			return a.changeStaging(v, change), nil
+		}
+		for _, p := range a.pods {
+			if t := p.targets[v]; t != nil && change.Path == p.path(v) {
+				return a.changeTarget(p, v, t, change), nil
+			}
+		}
+	}
+	return false, nil
+}
+
+func (w *world) changeStaging(v *simVolume, change fault.MountChange) bool {
+	switch {
+	case change.Action == fault.PlugStaging && v.record && v.mount == nil:
+		v.mount = w.newConn()
+		v.mount.Plug = true
+		v.mount.kill()
+		w.coverBareBinds(v, v.mount)
+	case change.Action != fault.Clear || v.mount == nil || v.mount.Device != change.Device:
+		return false
+	case !v.mount.dead() || slices.ContainsFunc(w.pods, func(p *simPod) bool { return p.container[v] == v.mount }):
+		w.t.Errorf("%v: the staging mount of %s was detached, though live or in use", time.Now(), v.Handle)
+	default:
+		v.mount, v.blamed = nil, time.Now()
+	}
+	return true
+}
+
+func (w *world) changeTarget(p *simPod, v *simVolume, t *target, change fault.MountChange) bool {
+	switch {
+	case p.container != nil, t.conn != nil && !t.conn.dead() && change.Action == fault.Clear:
+		w.t.Errorf("%v: a mount of %s was changed, though live or in use", time.Now(), p.Name)
+	case change.Action == fault.PlugTarget && t.conn == nil && !t.bareBind && !t.plug:
+		t.plug = true
+	case change.Action == fault.Clear && (t.conn != nil || t.plug):
+		w.unmountTarget(v, t)
+	default:
+		return false
+	}
+	return true
+}

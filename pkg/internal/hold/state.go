@@ -1,0 +1,154 @@
+package hold
+
+import (
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// Status is the taint as last read from the Node.
+type Status struct {
+	Since    time.Time // when it was first seen on, or zero if it is off
+	Deadline time.Time
+	// Foreign is the last value that another agent has written since the taint went on.
+	Foreign Foreign
+	// Lost is when the taint was found gone though it was wanted. Another agent may have seen the work finish first.
+	Lost    time.Time
+	Trouble policy.Trouble
+
+	taint   taint
+	read    time.Time // when the last reading was asked for
+	seen    time.Time // when this value was first read
+	written time.Time // a time before this value was written
+}
+
+// Foreign is a value of the taint that this agent did not write. It is zero if there is none.
+type Foreign struct {
+	Seen, Deadline time.Time
+	taint          taint
+}
+
+// Names reports whether the value says that it is for a volume.
+func (f Foreign) Names(volume fault.Volume) bool {
+	return slices.Contains(f.taint.tags(), tagOf(volume))
+}
+
+// MayBeFor also holds for a value that names no volume.
+func (f Foreign) MayBeFor(volume fault.Volume) bool {
+	return f.taint.on && (len(f.taint.tags()) == 0 || f.Names(volume))
+}
+
+// WorkDeadline returns the deadline of the work that the value was written for.
+func (f Foreign) WorkDeadline() time.Time { return f.Deadline.Add(-deadlineSlack) }
+
+// On reports whether the taint was on the Node.
+func (s Status) On() bool { return s.taint.on }
+
+// Covers reports whether pods may be deleted for work that began at some time. The value must
+// be newer than the work. A release that any agent decided on earlier then fails, however late it arrives.
+func (s Status) Covers(began, now time.Time) bool {
+	return s.On() && !s.written.Before(began) && s.ReadSince(now.Add(-staleAfter))
+}
+
+// ReadSince reports whether the status is newer than a time.
+func (s Status) ReadSince(t time.Time) bool { return !s.read.Before(t) }
+
+// Need is the work that needs the taint.
+type Need struct {
+	Volumes      []fault.Volume
+	Began, Until time.Time // of the newest work, and of the longest
+	// Looked is when the mounts were last looked at. A taint that has been lost is put back only after another look.
+	Looked time.Time
+}
+
+// wish is what the healer wants. The zero wish leaves the taint as it is.
+type wish struct {
+	Need
+	release taint // to be taken off, if it is still the one on the Node
+}
+
+func (w wish) holds() bool { return len(w.Volumes) > 0 }
+
+// state is the holder without its requests.
+type state struct {
+	status Status
+	wish   wish
+	own    map[taint]time.Time // the values that this agent has sent, and when
+	spans  []span
+}
+
+type span struct{ from, to time.Time }
+
+// observe takes a reading of the Node.
+func (s *state) observe(t taint, sent, now time.Time) {
+	status := &s.status
+	lastRead := status.read
+	if status.read = sent; t == status.taint {
+		return
+	}
+	delete(s.own, status.taint) // if it comes back, another agent has written it
+	if !t.on {
+		s.spans = append(s.spans, span{status.Since, now})
+		if *status, s.wish.release = (Status{read: sent, Trouble: status.Trouble}), (taint{}); s.wish.holds() {
+			status.Lost = now
+		}
+		return
+	}
+	if !status.On() {
+		status.Since = now
+	}
+	status.taint, status.seen, status.written, status.Deadline = t, now, lastRead, t.deadline(now)
+	if _, own := s.own[t]; !own {
+		status.Foreign = Foreign{now, status.Deadline, t}
+	}
+}
+
+// next returns the taint that the Node should have.
+func (s *state) next(now time.Time) taint {
+	status, want := s.status, s.wish
+	switch {
+	case want.holds() && !status.On() && want.Looked.Before(status.Lost):
+		return taint{}
+	case want.holds() && (!status.On() || status.written.Before(want.Began) || status.Deadline.Before(want.Until)):
+		return s.valueFor(want.Need, now)
+	case want.holds():
+		return status.taint
+	case want.release == status.taint, now.Sub(policy.Latest(status.Deadline, status.seen)) > abandonedAfter:
+		return taint{}
+	default:
+		return status.taint
+	}
+}
+
+// valueFor always differs from the value on the Node, and keeps what another agent needs of that.
+func (s *state) valueFor(need Need, now time.Time) taint {
+	var tags []string
+	if foreign := s.status.Foreign; foreign.Deadline.After(now) {
+		tags = foreign.taint.tags()
+	}
+	for _, volume := range need.Volumes {
+		tags = append(tags, tagOf(volume))
+	}
+	return newTaint(policy.Latest(need.Until.Add(deadlineSlack), s.status.Deadline.Add(time.Second)), tags)
+}
+
+func (s *state) sending(t taint, now time.Time) {
+	maps.DeleteFunc(s.own, func(_ taint, sent time.Time) bool { return now.Sub(sent) > window })
+	s.own[t] = now
+}
+
+// budgetLeft returns for how much longer the node may be held.
+func (s *state) budgetLeft(now time.Time) time.Duration {
+	start, left := now.Add(-window), budget
+	s.spans = slices.DeleteFunc(s.spans, func(held span) bool { return held.to.Before(start) })
+	for _, held := range s.spans {
+		left -= held.to.Sub(policy.Latest(held.from, start))
+	}
+	if s.status.On() {
+		left -= now.Sub(s.status.Since)
+	}
+	return left
+}

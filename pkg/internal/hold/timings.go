@@ -1,0 +1,30 @@
+package hold
+
+import "time"
+
+const (
+	// A node is held for at most budget in any window.
+	budget = 5 * time.Minute
+	window = 30 * time.Minute
+
+	requestTimeout = 5 * time.Second
+	// A failed request is tried again after retryPause, and a denied one after refusalPause.
+	retryPause   = 500 * time.Millisecond
+	refusalPause = 5 * time.Second
+	// While the taint is on or wanted, the Node is read every checkPause. No pod is deleted on a reading older than staleAfter.
+	checkPause = time.Second
+	staleAfter = requestTimeout + 2*checkPause
+	// The taint's deadline is a little later than the work's, so that the agent that does the work is the one to end it.
+	deadlineSlack = 3 * time.Second
+	// A taint goes abandonedAfter its deadline, even if the agent cannot list its pods to judge it.
+	// That is longer than client-go's longest pause between two lists.
+	abandonedAfter = 90 * time.Second
+
+	// These two matter only while the Node cannot be watched. The API server gives a request up after a minute.
+	lateCommitTime = 2 * time.Minute
+	unwatchedPause = time.Minute
+	// With restaging off, the agent has no right on nodes. It asks again after noRightsPause.
+	noRightsPause = 10 * time.Minute
+	// A watch that has ended is opened again after a pause that doubles from firstRewatch.
+	firstRewatch = time.Second
+)

@@ -1,0 +1,148 @@
+package hostmount
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+)
+
+// ownTable is the mount table of this thread, which may be in another namespace than the process.
+const ownTable = "/proc/thread-self/mountinfo"
+
+// errNotNeeded means that the path is as wanted already, or has gone.
+var errNotNeeded = errors.New("nothing to do")
+
+// apply checks everything again for itself: the agent's decision is some milliseconds old.
+func apply(change fault.MountChange) error {
+	switch change.Action {
+	case fault.Clear:
+		return detach(change.Path, change.Device)
+	case fault.PlugStaging:
+		return plug(change.Path, func() (int, error) { return probe.NewDeadMount(mounts.PlugSource) })
+	case fault.PlugTarget:
+		return plug(change.Path, func() (int, error) {
+			return mounts.NewDetached("tmpfs", map[string]string{"source": mounts.PlugSource, "size": "4k", "ro": ""})
+		})
+	default:
+		return fmt.Errorf("unknown action %q", change.Action)
+	}
+}
+
+// open follows no symbolic link: a pod can make those in its own folders.
+func open(path string) (int, error) {
+	fd, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
+	for name := range strings.SplitSeq(path[1:], "/") {
+		if err != nil {
+			break
+		}
+		above := fd
+		fd, err = unix.Openat(above, name, unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+		_ = unix.Close(above)
+	}
+	if err != nil {
+		return -1, fmt.Errorf("open %q: %w", path, err)
+	}
+	return fd, nil
+}
+
+func detach(path string, device fault.Device) error {
+	// The descriptor pins the mount, so its device number cannot go to another connection meanwhile.
+	fd, err := open(path)
+	if err != nil {
+		return unlessGone(err)
+	}
+	defer unix.Close(fd)
+	control, err := probe.OpenControl()
+	if err != nil {
+		return err
+	}
+	defer control.Close()
+	table, err := mounts.Read(ownTable)
+	if err != nil {
+		return err
+	}
+	top, _ := table.Containing(path)
+	if pinned, err := mounts.DeviceOf(fd); err != nil || pinned != device || top.Path != path || top.Device != device {
+		return fmt.Errorf("device %v is not mounted at %q", device, path)
+	}
+	// A detach takes along whatever is mounted below.
+	for m := range table.Visible(func(_ bool, at string) bool { return at == path || strings.HasPrefix(at, path+"/") }) {
+		if !m.Plug && !ended(control, m) {
+			return fmt.Errorf("the mount at %q is not dead", m.Path)
+		}
+	}
+	// The kernel detaches the topmost mount, even through a descriptor. One that
+	// was stacked here in the microseconds since the table was read would go instead.
+	if err := unix.Unmount(fmt.Sprint("/proc/thread-self/fd/", fd), unix.MNT_DETACH); err != nil {
+		return fmt.Errorf("detach %q: %w", path, err)
+	}
+	return nil
+}
+
+func ended(control *probe.Control, m mounts.Mount) bool {
+	handle, err := control.Open(m.Device)
+	if err != nil {
+		return false
+	}
+	defer handle.Close()
+	return m.IsFUSE() && handle.Status() == probe.Ended
+}
+
+// plug leaves a path alone that has a mount, or that does not exist: no pod can write to the disk through either.
+func plug(path string, newMount func() (int, error)) error {
+	// Two agents take turns.
+	folder, err := unix.Open(filepath.Dir(path), unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return unlessGone(err)
+	}
+	defer unix.Close(folder)
+	if err := unix.Flock(folder, unix.LOCK_EX); err != nil {
+		return fmt.Errorf("lock the folder of %q: %w", path, err)
+	}
+	if top, err := mountAt(path); err != nil || top.Path == path {
+		return cmp.Or(err, errNotNeeded)
+	}
+	target, err := open(path)
+	if err != nil {
+		return unlessGone(err)
+	}
+	defer unix.Close(target)
+	source, err := newMount()
+	if err != nil {
+		return err
+	}
+	defer unix.Close(source)
+	if err := unix.MoveMount(source, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH); err != nil {
+		return unlessGone(fmt.Errorf("mount on %q: %w", path, err))
+	}
+	// The driver may have mounted there at the same moment.
+	top, err := mountAt(path)
+	if err == nil && top.Plug && top.Covers {
+		return cmp.Or(detach(path, top.Device), errNotNeeded)
+	}
+	return err
+}
+
+func unlessGone(err error) error {
+	if errors.Is(err, unix.ENOENT) {
+		return errNotNeeded
+	}
+	return err
+}
+
+func mountAt(path string) (mounts.Mount, error) {
+	table, err := mounts.Read(ownTable)
+	if err != nil {
+		return mounts.Mount{}, err
+	}
+	top, _ := table.Containing(path)
+	return top, nil
+}

@@ -1,0 +1,114 @@
+package kubelet
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"encoding/hex"
+	"errors"
+	"maps"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// StagingFolder returns the folder that holds a staged volume's record and its staging directory.
+func (d Dir) StagingFolder(v fault.Volume) string {
+	sum := sha256.Sum256([]byte(v.Handle))
+	return d.join(stagingRoot, v.Driver, hex.EncodeToString(sum[:]))
+}
+
+// StagingPath returns where a driver is told to stage a volume.
+func (d Dir) StagingPath(v fault.Volume) string { return d.StagingFolder(v) + "/globalmount" }
+
+// StagingID tells one staging of a volume from the next. It is that of the folder,
+// which kubelet removes at an unstage. The record will not do: a restarted kubelet writes it again.
+type StagingID struct {
+	inode uint64
+	born  unix.StatxTimestamp
+}
+
+// Staged reports whether kubelet has a record of having staged a volume. In doubt, it has.
+// Older kubelets keep this record for drivers that do not stage too.
+func (d Dir) Staged(v fault.Volume) (StagingID, bool) {
+	folder := d.StagingFolder(v)
+	if v.Handle == "" || TornDown(folder) {
+		return StagingID{}, false
+	}
+	var stat unix.Statx_t
+	err := unix.Statx(unix.AT_FDCWD, folder, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_INO|unix.STATX_BTIME, &stat)
+	return StagingID{stat.Ino, stat.Btime}, !errors.Is(err, unix.ENOENT)
+}
+
+// StagingFolders lists the staging folders whose record was written after a time.
+func (d Dir) StagingFolders(after time.Time) []string {
+	var folders []string
+	for _, driver := range names(d.join(stagingRoot)) {
+		for _, sum := range names(d.join(stagingRoot, driver)) {
+			folder := d.join(stagingRoot, driver, sum)
+			if info, err := os.Lstat(folder + "/" + recordName); err == nil && info.ModTime().After(after) {
+				folders = append(folders, folder)
+			}
+		}
+	}
+	return folders
+}
+
+// UnstageWatch notices kubelet's attempts to unstage volumes: each begins by
+// reading the volume's record. It serves one goroutine, and its zero value is ready.
+type UnstageWatch struct {
+	fd      int
+	volumes map[int32]fault.Volume // by inotify's watch descriptor; nil while fd is not open
+}
+
+// Add starts watching a volume. It fails where the node has run out of inotify instances.
+func (w *UnstageWatch) Add(d Dir, v fault.Volume) (err error) {
+	if w.volumes == nil {
+		if w.fd, err = unix.InotifyInit1(unix.IN_CLOEXEC | unix.IN_NONBLOCK); err != nil {
+			return err
+		}
+		w.volumes = map[int32]fault.Volume{}
+	}
+	watch, err := unix.InotifyAddWatch(w.fd, d.StagingFolder(v)+"/"+recordName, unix.IN_CLOSE_NOWRITE|unix.IN_DONT_FOLLOW)
+	if err == nil {
+		w.volumes[int32(watch)] = v
+	}
+	return err
+}
+
+// Remove stops watching a volume.
+func (w *UnstageWatch) Remove(v fault.Volume) {
+	maps.DeleteFunc(w.volumes, func(watch int32, watched fault.Volume) bool {
+		if watched == v {
+			_, _ = unix.InotifyRmWatch(w.fd, uint32(watch))
+		}
+		return watched == v
+	})
+}
+
+// Attempts returns the volumes whose record has been read since the last call. It does not block.
+func (w *UnstageWatch) Attempts() (volumes []fault.Volume) {
+	// Events about a file carry no name, so all have one size.
+	var buffer [unix.SizeofInotifyEvent]byte
+	for w.volumes != nil {
+		var event unix.InotifyEvent
+		if n, _ := unix.Read(w.fd, buffer[:]); n != len(buffer) {
+			break
+		}
+		_, _ = binary.Decode(buffer[:], binary.NativeEndian, &event)
+		if volume, watched := w.volumes[event.Wd]; watched && event.Mask&unix.IN_CLOSE_NOWRITE != 0 {
+			volumes = append(volumes, volume)
+		}
+	}
+	return volumes
+}
+
+// Close ends all watches.
+func (w *UnstageWatch) Close() {
+	if w.volumes != nil {
+		_ = unix.Close(w.fd)
+		w.volumes = nil
+	}
+}

@@ -1,0 +1,144 @@
+// Package policy makes every decision: which pods to delete, wait for or spare,
+// which volumes to restage, which mounts to clear, and why. It does no I/O.
+package policy
+
+import (
+	"slices"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// Pods is the node's pods.
+type Pods interface {
+	Get(fault.PodUID) *Pod
+	All() []*Pod
+}
+
+// Answer is the result so far of a look-up.
+type Answer[V any] struct {
+	Value   V
+	Known   bool
+	Trouble Trouble
+}
+
+// Situation is all that a plan is made from.
+type Situation struct {
+	Now      time.Time
+	Config   *config.Config
+	Snapshot *fault.Snapshot
+	Pods     Pods
+	Claims   map[Claim]Answer[Source]
+	Jobs     map[string]Answer[JobRule] // by the Job's UID
+
+	// What the agent remembers.
+	Progress map[fault.Volume]Progress
+	Removed  func(fault.PodUID) bool // whether it has asked to delete a pod
+	Departed map[fault.PodUID]*Pod   // pods that the API server no longer has, while their folder has leftovers
+	Mounters Mounters
+}
+
+// Plan is what should be done now.
+type Plan struct {
+	Cases         map[fault.PodUID]*Case
+	StagedVolumes map[fault.Volume]*StagedVolume
+	Teardowns     map[fault.PodUID]*Teardown
+	Work          []Work
+	// The look-ups that the plan rests on, answered or not.
+	Claims map[Claim]bool
+	Jobs   map[string]*Pod
+}
+
+// WorkKind is a remedy.
+type WorkKind string
+
+// The kinds of work.
+const (
+	Replace  WorkKind = "replace"  // delete one pod
+	Restage  WorkKind = "restage"  // taint the node, and delete all users of some staged volumes
+	TearDown WorkKind = "teardown" // clear or plug what keeps one stopped pod from ending
+)
+
+// Work passes the gate, or is held up there, as a whole.
+type Work struct {
+	Kind     WorkKind
+	Cases    []*Case         // the pods to delete
+	Volumes  []*StagedVolume // for Restage: volumes that share a pod go together
+	Teardown *Teardown       // for TearDown
+}
+
+type planner struct {
+	Situation
+	plan Plan
+	// unread has the broken pods that cannot be judged until a claim of theirs has been read.
+	unread map[fault.PodUID]Trouble
+}
+
+// MayChangeMounts reports whether the agent is allowed, and able, to clear and plug.
+func (s Situation) MayChangeMounts() bool {
+	return s.Config.ClearDeadMounts && s.Snapshot.SeesContainers
+}
+
+// Plan decides. Dry run, back-off and the node's budget are left to the gate.
+func (s Situation) Plan() Plan {
+	p := &planner{Situation: s, unread: map[fault.PodUID]Trouble{}, plan: Plan{
+		Cases: map[fault.PodUID]*Case{}, StagedVolumes: map[fault.Volume]*StagedVolume{}, Teardowns: map[fault.PodUID]*Teardown{},
+		Claims: map[Claim]bool{}, Jobs: map[string]*Pod{},
+	}}
+	p.collectCases()
+	p.planStagedVolumes()
+	for _, c := range p.plan.Cases {
+		if len(c.Stagings) > 0 {
+			continue
+		}
+		if c.Verdict = p.decide(c); c.Verdict.Action == Delete {
+			p.plan.Work = append(p.plan.Work, Work{Kind: Replace, Cases: []*Case{c}})
+		}
+	}
+	p.planTeardowns()
+	return p.plan
+}
+
+func (p *planner) claim(claim Claim) Answer[Source] {
+	p.plan.Claims[claim] = true
+	return p.Claims[claim]
+}
+
+func (p *planner) job(pod *Pod) Answer[JobRule] {
+	p.plan.Jobs[pod.Owner.UID] = pod
+	return p.Jobs[pod.Owner.UID]
+}
+
+func (p *planner) collectCases() {
+	// The host's faults come first, since they name their volume without a look-up.
+	for _, named := range []bool{true, false} {
+		for _, f := range p.Snapshot.Faults {
+			if named != (f.Kind != "") {
+				continue
+			}
+			pod := p.Pods.Get(f.Pod)
+			if pod == nil {
+				continue
+			}
+			if named || p.nameVolume(pod, &f) {
+				p.addFault(pod, f)
+			}
+		}
+	}
+}
+
+func (p *planner) addFault(pod *Pod, f fault.Fault) {
+	c := p.plan.Cases[pod.Key]
+	if c == nil {
+		c = &Case{Pod: pod}
+		p.plan.Cases[pod.Key] = c
+	}
+	switch {
+	case slices.ContainsFunc(c.Faults, func(other fault.Fault) bool { return other.Name == f.Name && other.ID == f.ID }):
+	case Curable(f) && len(c.Faults) > 0 && !Curable(c.Faults[0]):
+		c.Faults = slices.Insert(c.Faults, 0, f)
+	default:
+		c.Faults = append(c.Faults, f)
+	}
+}

@@ -1,0 +1,34 @@
+package policy
+
+import "time"
+
+const (
+	// TeardownTime is how long kubelet gets after a grace period to unmount and unstage.
+	TeardownTime = 30 * time.Second
+	// MaxHold is the longest that one restage may keep the node tainted.
+	MaxHold = 2 * time.Minute
+
+	// A sidecar daemon also dies when its pod's work is done, some seconds before the API says so.
+	completionWait = 10 * time.Second
+	// An ordinary unstage may end the daemon before it unmounts, with the next pod already waiting.
+	unstageTime = 5 * time.Second
+	// A daemon that unmounts itself was told to stop, perhaps along with its
+	// plugin, whose socket lingers. A restage begun then would have to be given up.
+	pluginExitTime = 3 * time.Second
+	// A driver that is merely restarting is not worth an Event.
+	driverPatience = 30 * time.Second
+	// A DaemonSet that has had no pod on the node for mounterMemory is taken to be gone for good.
+	mounterMemory = 2 * time.Minute
+	// Requests that fail without a denial are not worth an Event at first.
+	apiPatience = 30 * time.Second
+)
+
+// Latest returns the latest of some times.
+func Latest(first time.Time, others ...time.Time) time.Time {
+	for _, t := range others {
+		if t.After(first) {
+			first = t
+		}
+	}
+	return first
+}

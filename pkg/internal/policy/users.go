@@ -1,0 +1,152 @@
+package policy
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// Stage is how far the work on a broken staged volume has come.
+type Stage int
+
+// The stages of a restage, as far as a plan needs them.
+const (
+	NotBegun  Stage = iota
+	Following       // another agent has tainted the node, perhaps for this volume
+	Holding         // this agent has the taint on for it
+	Ended           // a hold has ended, and the volume is still listed as broken
+)
+
+// Progress is what the agent remembers of a broken staged volume.
+type Progress struct {
+	Stage Stage
+	Began time.Time
+	// Claims are those of the volume's users so far, which their replacements have too.
+	Claims map[Claim]bool
+	// Thorough asks for the claims of every Pending pod: a second PersistentVolume can have the same handle.
+	Thorough bool
+}
+
+// StagedVolume is a broken staged volume and its users.
+type StagedVolume struct {
+	fault.Staging
+	// Users are the pods that keep kubelet from unstaging the volume.
+	Users []*Pod
+	// Claims are Progress.Claims and those of the present users.
+	Claims map[Claim]bool
+	// Unused is set if it is certain that no pod on the node has or wants the volume.
+	Unused bool
+	// Verdict is the same for volumes that go together. With Delete, Until is the hold's deadline.
+	Verdict Verdict
+
+	lookups []Trouble // of the unanswered look-ups without which it cannot begin
+}
+
+// UnderWay reports whether the volume looks as it would in the middle of a restage.
+func (r *StagedVolume) UnderWay() bool {
+	return len(r.Users) == 0 || slices.ContainsFunc(r.Users, (*Pod).Terminating)
+}
+
+// findUsers goes by the mounts and by kubelet's records. Only a Pending pod can
+// have neither, and its claims are read only if a known user has one of the same name.
+func (p *planner) findUsers(r *StagedVolume) {
+	progress := p.Progress[r.Volume]
+	keys := slices.Clone(r.Pods)
+	for key, c := range p.plan.Cases {
+		if slices.ContainsFunc(c.Faults, func(f fault.Fault) bool { return f.Volume == r.Volume }) && !slices.Contains(keys, key) {
+			keys = append(keys, key)
+		}
+	}
+	r.Claims = map[Claim]bool{}
+	maps.Copy(r.Claims, progress.Claims)
+	for _, key := range keys {
+		if pod := p.Pods.Get(key); pod != nil && (!pod.Finished || pod.Terminating()) {
+			r.addUser(pod)
+		}
+	}
+	if r.Supply.Broken() && p.Config.Restage && p.Config.Drivers.Passes(r.Volume.Driver) {
+		p.findPendingUsers(r, progress.Thorough)
+	}
+	slices.SortFunc(r.Users, func(a, b *Pod) int { return strings.Compare(a.String(), b.String()) })
+}
+
+func (r *StagedVolume) addUser(pod *Pod) {
+	r.Users = append(r.Users, pod)
+	for _, claim := range pod.Claims() {
+		r.Claims[claim] = true
+	}
+}
+
+func (p *planner) findPendingUsers(r *StagedVolume, thorough bool) {
+	// A dead mount that has outlived its pods gives no claim to go by.
+	abandoned := r.Supply == fault.DeadShared && len(r.Pods) == 0 && !p.Snapshot.Surveyed.Before(r.unstagedBy())
+	blind := abandoned && len(r.Claims) == 0
+	thorough = thorough || abandoned && p.Progress[r.Volume].Stage != Holding
+	shared := maps.Clone(r.Claims)
+	unread := map[*Pod]Trouble{}
+	for _, pod := range p.Pods.All() {
+		if !pod.Pending || slices.ContainsFunc(r.Users, func(user *Pod) bool { return user.Key == pod.Key }) {
+			continue
+		}
+		// A pod that may be deleted for another volume must not turn out to have wanted this one.
+		broken := p.plan.Cases[pod.Key] != nil
+		for _, claim := range pod.Claims() {
+			if !shared[claim] && !thorough && !broken {
+				continue
+			}
+			answer := p.claim(claim)
+			if answer.Known && answer.Value.Volume == r.Volume {
+				r.addUser(pod)
+				delete(unread, pod)
+				break
+			}
+			if answer.Known {
+				continue
+			}
+			if unread[pod] = answer.Trouble; broken {
+				p.unread[pod.Key] = answer.Trouble
+			}
+			if shared[claim] {
+				r.lookups = append(r.lookups, answer.Trouble)
+			}
+		}
+	}
+	r.Unused = thorough && len(unread) == 0 && len(r.Users) == 0 && len(r.Pods) == 0
+	if blind && len(r.Users) == 0 {
+		// Any of these pods may be waiting for the volume, so each is told if its claim cannot be read.
+		for pod, trouble := range unread {
+			r.Users, r.lookups = append(r.Users, pod), append(r.lookups, trouble)
+		}
+	}
+}
+
+// unstagedBy returns when an ordinary unstage would have removed the dead mount.
+func (r *StagedVolume) unstagedBy() time.Time {
+	return Latest(r.Condition.Noticed, r.Vacant).Add(unstageTime)
+}
+
+// groups puts volumes together that share a pod which is yet to be deleted.
+func groups(all map[fault.Volume]*StagedVolume) [][]*StagedVolume {
+	var result [][]*StagedVolume
+	for _, r := range slices.SortedFunc(maps.Values(all), func(a, b *StagedVolume) int { return strings.Compare(a.Path, b.Path) }) {
+		group := []*StagedVolume{r}
+		result = slices.DeleteFunc(result, func(other []*StagedVolume) bool {
+			joined := slices.ContainsFunc(other, r.sharesPod)
+			if joined {
+				group = append(group, other...)
+			}
+			return joined
+		})
+		result = append(result, group)
+	}
+	return result
+}
+
+func (r *StagedVolume) sharesPod(other *StagedVolume) bool {
+	return slices.ContainsFunc(r.Users, func(pod *Pod) bool {
+		return !pod.Terminating() && slices.ContainsFunc(other.Users, func(user *Pod) bool { return user.Key == pod.Key })
+	})
+}

@@ -1,0 +1,69 @@
+package trigger
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+)
+
+var errSilent = errors.New("it attached, but did not fire in the self-test")
+
+func (k *Keeper) startEBPF() (source, error) {
+	var reasons []string
+	for _, method := range k.opts.Methods {
+		ebpf, err := AttachEBPF(method)
+		if errors.Is(err, os.ErrPermission) && len(reasons) == 0 {
+			return source{}, err // a refusal holds for every method
+		}
+		if err != nil {
+			reasons = append(reasons, err.Error())
+			continue
+		}
+		if err := testEBPF(ebpf); err != nil {
+			ebpf.Close()
+			reasons = append(reasons, fmt.Sprintf("%s: %v", ebpf.Hook, err))
+			continue
+		}
+		return source{ebpf.Hook, func(ctx context.Context) error { return k.followEBPF(ctx, ebpf) }}, nil
+	}
+	return source{}, errors.New(strings.Join(reasons, "; "))
+}
+
+func testEBPF(ebpf *EBPF) error {
+	throwaway, err := probe.NewThrowaway()
+	if err != nil {
+		return err
+	}
+	defer throwaway.Close()
+	throwaway.End()
+	timeout := time.AfterFunc(selfTestTimeout, ebpf.Interrupt)
+	for {
+		teardown, err := ebpf.Next()
+		if err != nil {
+			return errSilent
+		}
+		if teardown.Device == throwaway.Device && timeout.Stop() {
+			return nil
+		}
+	}
+}
+
+func (k *Keeper) followEBPF(ctx context.Context, ebpf *EBPF) error {
+	defer ebpf.Close()
+	defer context.AfterFunc(ctx, ebpf.Interrupt)()
+	for {
+		teardown, err := ebpf.Next()
+		if err != nil {
+			return fmt.Errorf("read its events: %w", err)
+		}
+		k.opts.Sink.Teardown(teardown)
+		if lost := ebpf.Lost(); lost > 0 {
+			k.opts.Sink.Lost(lost)
+		}
+	}
+}

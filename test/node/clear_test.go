@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net/http"
 	"os"
+	"path/filepath"
 	"syscall"
 	"testing"
 	"time"
@@ -34,6 +35,7 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 			v.awaitRelease()
 		},
 		"unstaging says OK, and kubelet is done with the volume": func(v *staged) {
+			rig.Read(v.t, filepath.Dir(v.daemon.Path)+"/vol_data.json") // kubelet's one attempt
 			v.awaitMount(v.daemon.Path, "")
 			rig.Within(v.t, 20*time.Second, "the taint to go", v.released)
 			v.wantMount(v.daemon.Path, "")
@@ -210,7 +212,11 @@ func TestANewMountWithADeadOnesPathAndNumberIsNotCleared(t *testing.T) {
 	succeed := func(pod *corev1.Pod, dead *rig.Daemon) {
 		rig.Eventually(t, "the kernel to reuse the number", func() bool {
 			rig.TearDown(t, dead.Path)
-			return s.serveData(pod).Device == dead.Device
+			fresh := s.serveData(pod)
+			if fresh.Device != dead.Device {
+				rig.Bind(t, fresh.Path, rig.TempDir(t)) // the kernel gives out the lowest free number, so this one is kept taken
+			}
+			return fresh.Device == dead.Device
 		})
 		paths = append(paths, dead.Path)
 	}

@@ -5,6 +5,7 @@ package node
 import (
 	"net/http"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -23,6 +24,14 @@ func (s *scene) terminate(pod *corev1.Pod, agent *rig.Agent) {
 	s.t.Helper()
 	s.Do(s.t, http.MethodDelete, rig.PathOf(pod), nil)
 	agent.Stop()
+}
+
+// number returns the deadline in a taint's value.
+func number(t *testing.T, value string) int64 {
+	t.Helper()
+	n, err := strconv.ParseInt(strings.Split(value, ".")[0], 10, 64)
+	rig.Check(t, err)
+	return n
 }
 
 func TestAHoldOutlivesItsAgent(t *testing.T) {
@@ -56,7 +65,8 @@ func TestAHoldOutlivesItsAgent(t *testing.T) {
 
 			handOver(s, pod, agent)
 			s.settle()
-			if now := s.taintValue(); now != deadline {
+			// An agent that takes over adds a second, since it deletes only under a value that it has seen change.
+			if now := s.taintValue(); now < deadline || number(t, now) > number(t, deadline)+1 {
 				t.Errorf("the deadline went from %q to %q", deadline, now)
 			}
 			s.AwaitDeleted(v.user())
@@ -79,7 +89,7 @@ func TestANewAgentEndsAHoldAtItsDeadline(t *testing.T) {
 	s.taint(value)
 	s.start(neverScan)
 	rig.Within(t, 25*time.Second, "the taint to go", s.released)
-	if deadline, _ := strconv.ParseInt(value, 10, 64); time.Now().Unix() < deadline {
+	if deadline := number(t, value); time.Now().Unix() < deadline {
 		t.Errorf("the taint went %d s early", deadline-time.Now().Unix())
 	}
 }

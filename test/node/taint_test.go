@@ -5,7 +5,6 @@ package node
 import (
 	"fmt"
 	"net/http"
-	"strconv"
 	"testing"
 	"time"
 
@@ -33,7 +32,7 @@ func TestTheTaintCarriesTheHoldsDeadline(t *testing.T) {
 	earliest := time.Now().Unix() + 50 + 30
 	v.beginHold()
 	latest := time.Now().Unix() + 50 + 30 + 1
-	if deadline, err := strconv.ParseInt(s.taintValue(), 10, 64); err != nil || deadline < earliest || deadline > latest {
+	if deadline := number(t, s.taintValue()); deadline < earliest || deadline > latest {
 		t.Errorf("the taint's value is %q, want %d to %d", s.taintValue(), earliest, latest)
 	}
 }

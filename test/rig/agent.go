@@ -18,7 +18,9 @@ import (
 )
 
 // Binary is the agent that tests run. Unless it is overridden, it is built with the race detector and checks for leaked goroutines.
-var Binary = cmp.Or(os.Getenv("FUSEWATCH_BINARY"), "fusewatch-checked")
+var Binary = cmp.Or(os.Getenv("FUSEWATCH_BINARY"), checkedBinary)
+
+const checkedBinary = "fusewatch-checked"
 
 // Agent is a running "fusewatch run".
 type Agent struct {
@@ -52,6 +54,10 @@ func (n *Node) launchAgent(wrapper []string, kubeconfig string, flags []string) 
 	n.T.Helper()
 	address := FreeAddress()
 	args := []string{Binary, "run", "--node-name", n.Name, "--kubelet-dir", n.Dir, "--kubeconfig", kubeconfig, "--listen-address", address}
+	if Binary == checkedBinary {
+		// Under the race detector, an attempt to load eBPF takes a second of the processor. The guests test eBPF.
+		args = append(args, "--triggers=fanotify")
+	}
 	return LaunchAgent(n.T, address, slices.Concat(wrapper, args, flags)...)
 }
 

@@ -43,8 +43,10 @@ func (f Filter) Passes(name string) bool {
 
 // Driver is how one driver's volumes are healed.
 type Driver struct {
-	Wait   time.Duration // for the driver's own repair
-	NoHold bool          // the driver restores a dead staging mount for new pods
+	Wait time.Duration // for the driver's own repair
+	// Remembers is built in: until an unstage succeeds, the driver answers a stage with OK and mounts nothing.
+	Remembers bool
+	NoHold    bool // the driver restores a dead staging mount for new pods
 }
 
 // JobKind is the one owner kind that must also tolerate disruptions.
@@ -65,7 +67,7 @@ func Default() *Config {
 		DriverSettings: map[string]Driver{
 			"csi.juicefs.com":      {Wait: 30 * time.Second},
 			"fuse.csi.fluid.io":    {Wait: 15 * time.Second},
-			"seaweedfs-csi-driver": {Wait: 45 * time.Second},
+			"seaweedfs-csi-driver": {Wait: 45 * time.Second, Remembers: true},
 			"cvmfs.csi.cern.ch":    {Wait: 45 * time.Second},
 			"cephfs.csi.ceph.com":  {NoHold: true},
 		},

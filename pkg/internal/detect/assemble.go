@@ -41,7 +41,27 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 			s.Leftovers = append(s.Leftovers, fault.Leftover{Kind: fault.EmptyTarget, Pod: use.Pod, Path: use.Path, Volume: use.Volume})
 		}
 	}
+	r.markUnsettled(s)
 	return s
+}
+
+// markUnsettled is for pods on a staged volume whose connection has ended, but has not been judged yet.
+// Deleting such a pod for another of its volumes, with no taint, could put its replacement on a bare directory.
+func (r *records) markUnsettled(s *fault.Snapshot) {
+	unsettled := map[fault.PodUID]bool{}
+	for _, c := range r.conns {
+		unprobed := c.state == fault.Healthy || c.state == fault.Unprobed
+		if c.end != nil && c.end.mayBeStaged && c.site != nil && (unprobed || r.outdated(c)) {
+			for _, use := range c.site.uses {
+				unsettled[use.Pod] = true
+			}
+		}
+	}
+	for i, f := range s.Faults {
+		if unsettled[f.Pod] {
+			s.Faults[i].Supply = fault.SupplyUnknown
+		}
+	}
 }
 
 func (r *records) condition(c *conn) fault.Condition {
@@ -82,9 +102,6 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 	}
 	for _, use := range connection.Uses {
 		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true}
-		if r.outdated(c) && r.mayBeStaged(use.Volume) {
-			f.Supply = fault.SupplyUnknown
-		}
 		// A plug on a staging directory propagates to the binds of that directory, where a container may have written already.
 		if target := r.layout.targets[use.Path]; target.Plug && target.Covers {
 			f.State = fault.Missing
@@ -131,7 +148,10 @@ func (r *records) supplyOf(volume fault.Volume) fault.Supply {
 
 func (r *records) mayBeStaged(volume fault.Volume) bool {
 	s := &r.stagings
+	if !s.tracker.Stages(volume.Driver) {
+		return false
+	}
 	_, mounted := r.layout.stagings[s.dir.StagingFolder(volume)]
 	_, staged := s.dir.Staged(volume)
-	return mounted || staged && s.tracker.Stages(volume.Driver)
+	return mounted || staged
 }

@@ -1,7 +1,6 @@
 package detect
 
 import (
-	"cmp"
 	"slices"
 	"time"
 
@@ -77,24 +76,13 @@ func (o *owner) confirm(ended []*conn) {
 	}
 	o.surveySoon.Reset(surveyAfterDeath)
 	o.lookAtDrivers()
-	// Staged volumes come first, or a pod could be deleted for another volume before its need of a taint is known.
-	slices.SortFunc(ended, func(a, b *conn) int { return cmp.Compare(b.stagedVolumes(), a.stagedVolumes()) })
 	var published time.Time
 	for i, c := range ended {
-		o.probeEnded(c)
-		last := i == len(ended)-1
-		if last || ended[i+1].stagedVolumes() == 0 && time.Since(published) > burstPublishing {
+		if o.probeEnded(c); i == len(ended)-1 || time.Since(published) > burstPublishing {
 			o.publish()
 			published = time.Now()
 		}
 	}
-}
-
-func (c *conn) stagedVolumes() int {
-	if c.site == nil {
-		return 0
-	}
-	return len(c.site.staged)
 }
 
 // probeEnded runs in the agent itself, since a probe of an ended connection

@@ -3,6 +3,7 @@ package detect
 import (
 	"fmt"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
@@ -59,6 +60,8 @@ type ending struct {
 	trigger fault.Trigger
 	began   time.Time
 	cause   fault.Cause
+	// mayBeStaged is set if the connection served a volume that may have a staging mount.
+	mayBeStaged bool
 	// These are set with the state Dead: the mount whose probe failed, and the mount table's version just after.
 	probedPath   string
 	tableVersion uint64
@@ -70,11 +73,12 @@ type tables struct {
 	layout *layout
 	// unowned has the device numbers whose mounts may belong to a later connection than the one listed.
 	unowned map[fault.Device]bool
+	vacated []fault.Use
 }
 
 // tablesRead reports whether a connection has been newly mounted.
 func (r *records) tablesRead(t tables) (newMount bool) {
-	r.layout = t.layout
+	r.layout, r.view.vacated = t.layout, t.vacated
 	maps.DeleteFunc(r.conns, func(device fault.Device, c *conn) bool { return t.listed[device].id != c.id })
 	for device, l := range t.listed {
 		c := r.conns[device]
@@ -123,6 +127,7 @@ func (r *records) ended(c *conn, by fault.Trigger, began time.Time) {
 		c.end = &ending{trigger: fault.EBPF, began: t.Time, cause: t.Cause}
 		delete(r.teardowns, c.device)
 	}
+	c.end.mayBeStaged = c.site != nil && slices.ContainsFunc(c.site.uses, func(use fault.Use) bool { return r.mayBeStaged(use.Volume) })
 }
 
 // probed is a probe's result. For a failure, the connection's handle must have been valid after the probe began.

@@ -238,6 +238,16 @@ func TestADeathAfterAChangeOfMountsNamesOnlyWhatWasProbed(t *testing.T) {
 	n.want("a dead host dead", "b dead host dead")
 }
 
+func TestAPodsDirectVolumeWaitsForTheVerdictOnItsStagedOne(t *testing.T) {
+	n := newNode(t)
+	n.mount(fuse(40, n.staging()), fuse(40, n.target("a")), fuse(41, string(n.dir)+"/pods/a/volumes/vendor~driver/direct"))
+	n.ended(n.conns[40], fault.Scan, time.Now())
+	n.kill(41)
+	n.want("a dead host")
+	n.probe(40, probe.Failed)
+	n.want("a dead host dead", "a dead host fresh")
+}
+
 func TestADeadMountThatOnlyAContainerHas(t *testing.T) {
 	n := newNode(t)
 	n.staging()

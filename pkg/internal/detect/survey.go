@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
@@ -100,7 +101,7 @@ func (s *surveyor) survey(ctx context.Context, why occasion) error {
 	case <-time.After(discoveryPatience):
 	}
 	wanted := call(o, func() interest { return o.tablesRead(changed) })
-	if ctx.Err() != nil {
+	if stopping := wanted.stagings == nil; stopping {
 		return nil
 	}
 	wanted.why, wanted.first = why, s.scans == 0
@@ -169,7 +170,7 @@ func (s *surveyor) readTables() (*tables, error) {
 		s.learnDrivers(next, site, status)
 	}
 	s.viewer.noteVacated(s.layout, next)
-	s.layout = next
+	s.layout, t.vacated = next, slices.Collect(maps.Values(s.viewer.vacated))
 	return t, nil
 }
 

@@ -185,6 +185,12 @@ func (w *viewer) findEmptyStagings(l *layout, in interest) (volumes []fault.Volu
 	for volume := range in.stagings {
 		skip[w.dir.StagingFolder(volume)] = true // reading the record would look like an attempt to unstage
 	}
+	// Some drivers advertise staging, and serve their pods from elsewhere.
+	for _, use := range w.dir.CSIUses() {
+		if target, mounted := l.targets[use.Path]; mounted && !target.Plug && !slices.Contains(l.bareUses, use) {
+			skip[w.dir.StagingFolder(use.Volume)] = true
+		}
+	}
 	for _, folder := range w.dir.StagingFolders(kubelet.Booted()) {
 		if _, mounted := l.stagings[folder]; mounted || skip[folder] {
 			continue

@@ -91,7 +91,7 @@ func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdic
 		answered := h.pass.Snapshot.Drivers[v.Volume.Driver].Answered
 		stale := h.work.restages[v.Volume].phase != tainting && answered.Before(policy.Latest(v.Condition.Noticed, now.Add(-answerAge)))
 		if stale && !verdict.NeedsPerson() {
-			h.recheckEvery(unstagePoll)
+			h.recheckEvery(driverPoll)
 			return wait, true
 		}
 	}

@@ -177,6 +177,39 @@ func TestAHoldThatAchievedNothingIsFollowedByAnother(t *testing.T) {
 	})
 }
 
+func TestANewAgentFindsTheClearedVolumesOfAHold(t *testing.T) {
+	// The taint's value has no room to name eleven.
+	for _, volumes := range []int{1, 11} {
+		simulate(t, 0, func(w *world) {
+			for range volumes {
+				w.workload(1, time.Second, w.volume(true, unstageFailsOnDead))
+			}
+			w.begin()
+			w.change(func() { w.unstageFails = true })
+			w.killAll()
+			w.run(time.Minute, tick, func() bool { return w.changes[fault.Clear] == volumes })
+			w.stop(w.agents[0])
+			w.start()
+			w.run(time.Minute, tick, func() bool { return !w.node.tainted })
+			w.expect("a plug on each before the release", func() bool { return w.changes[fault.PlugStaging] == volumes && !w.node.tainted })
+		})
+	}
+}
+
+func TestSomeoneElsesDeletionIsNotClaimed(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.workload(1, time.Second, w.volume(false))
+		w.begin()
+		w.change(func() { w.api = apiTrouble{rate: 1, only: "DELETE", mishap: serverError} })
+		w.killAll()
+		w.change(func() { w.api.mishap = denied })
+		w.run(time.Minute, tick, nil)
+		w.change(func() { w.terminate(w.pods[0]) })
+		w.run(time.Minute, tick, nil)
+		w.expect("no Event of a deletion", func() bool { return w.saw("APIRefused") && !w.saw("FusePodDeleted") })
+	})
+}
+
 func TestEveryIncidentEnds(t *testing.T) {
 	for want, after := range map[string]func(*world){
 		"FuseReplacementNotSeen":  func(w *world) { w.unplaced = nil },

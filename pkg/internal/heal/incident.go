@@ -166,7 +166,8 @@ func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) 
 	key := in.Pod.Key
 	pod, r := h.Pods.Get(key), h.work.removals[key]
 	leaving := pod == nil || pod.Terminating()
-	if r != nil && leaving && !r.running && !r.inDoubtUntil.IsZero() {
+	// A pod that goes soon after a request with no answer has most likely gone by that request.
+	if r != nil && leaving && !r.running && h.pass.Now.Before(r.inDoubtUntil.Add(removalCheck)) {
 		h.reportRemoval(r)
 	}
 	removed := r != nil && !r.reported.IsZero()
@@ -179,7 +180,7 @@ func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) 
 	case r != nil && r.running:
 	case leaving:
 		return true // someone else has deleted it
-	case h.pass.plan.Cases[key] == nil && !removed && !h.removalPending(pod):
+	case h.pass.plan.Cases[key] == nil && !h.removalPending(pod):
 		over = h.awaitRepair(in, live)
 	}
 	if !over {

@@ -18,7 +18,7 @@ func TestTheTransitionsOfARestage(t *testing.T) {
 		"the gate opens for another round":        {failed, restageFacts{standing: admitted}, tainting},
 		"another agent's taint lasts":             {following, restageFacts{taint: foreignTaint}, following},
 		"its hold is taken over":                  {following, restageFacts{standing: admitted, taint: foreignTaint}, tainting},
-		"it ends its hold":                        {following, restageFacts{touched: true}, idle},
+		"it ends its hold":                        {following, restageFacts{touched: true}, halted},
 		"its hold runs out":                       {following, restageFacts{taint: foreignTaint, overdue: true, touched: true}, plugging},
 		"its hold was for another volume":         {following, restageFacts{taint: foreignTaint, overdue: true}, idle},
 		"the taint is not read back":              {tainting, restageFacts{standing: admitted, taint: foreignTaint}, tainting},

@@ -110,11 +110,17 @@ func (h *Healer) reportRemoval(r *removal) {
 	if r.reported.IsZero() {
 		r.reported = time.Now()
 		h.Reporter.Removed(r.of, r.method)
+		if in := h.cases.incidents[r.of.Pod.Key]; in != nil {
+			in.outcome = "" // a pod that was spared at first gets a second outcome
+		}
 	}
 }
 
-// removalPending reports whether a request may yet remove a pod that is still running.
+// removalPending reports whether a pod that seems to be running may yet turn out to be removed.
 func (h *Healer) removalPending(pod *policy.Pod) bool {
 	r := h.work.removals[pod.Key]
-	return r != nil && !pod.Terminating() && (r.running || !h.pass.passed(r.inDoubtUntil))
+	if r == nil || pod.Terminating() {
+		return false
+	}
+	return r.running || !h.pass.passed(policy.Latest(r.inDoubtUntil, r.accepted.Add(removalCheck)))
 }

@@ -44,7 +44,7 @@ func (h *Healer) coveredByTaint(c *policy.Case) bool {
 	committedBy := p.Now.Add(lateCommitTime)
 	for _, s := range c.Stagings {
 		r := h.work.restages[s.Volume]
-		if r.phase != removing || !p.taint.Covers(r.hold.began, p.Now) || committedBy.After(r.hold.deadline) || committedBy.After(p.taint.Deadline) {
+		if r.phase != removing || !p.taint.Covers(r.volume.Volume, r.hold.began, p.Now) || committedBy.After(r.hold.deadline) || committedBy.After(p.taint.Deadline) {
 			return false
 		}
 	}
@@ -84,7 +84,9 @@ func (h *Healer) progress() map[fault.Volume]policy.Progress {
 			progress.Stage, progress.Thorough = policy.Holding, progress.Thorough || clearDue
 		case r.phase == following, r.phase == tainting && r.end == following:
 			progress.Stage = policy.Following
-		case r.phase != idle && r.phase != tainting:
+		case r.phase == tainting:
+			progress.Stage = policy.Tainting
+		case r.phase != idle:
 			progress.Stage = policy.Ended
 		}
 		all[volume] = progress
@@ -141,7 +143,7 @@ func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
 	case r.holding() && v.Verdict.Action == policy.Delete && !paused, !r.holding() && mayBegin:
 		f.standing = admitted
 	}
-	if p.taint.Covers(r.hold.began, p.Now) && r.phase != following {
+	if p.taint.Covers(r.volume.Volume, r.hold.began, p.Now) && r.phase != following {
 		f.taint = ownTaint
 	} else if p.taint.On() {
 		f.taint = foreignTaint
@@ -164,7 +166,7 @@ func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
 // mayClear needs the taint and a current list of pods: the path is bare from the clear until kubelet has unstaged.
 func (h *Healer) mayClear(r *restage) bool {
 	p := &h.pass
-	return p.MayChangeMounts() && r.volume.Unused && p.taint.Covers(r.hold.began, p.Now) && h.Pods.Trouble().Since.IsZero()
+	return p.MayChangeMounts() && r.volume.Unused && p.taint.Covers(r.volume.Volume, r.hold.began, p.Now) && h.Pods.Trouble().Since.IsZero()
 }
 
 // kubeletDone covers a dead mount that answers stat from the kernel's cache, or that a new pod has stumbled on.
@@ -172,8 +174,9 @@ func (h *Healer) mayClear(r *restage) bool {
 // That is safe only if the driver has forgotten the volume too, or it says OK and mounts nothing.
 func (h *Healer) kubeletDone(r *restage) bool {
 	p, v := &h.pass, r.volume
-	repairsItself := p.Config.DriverSettings[v.Volume.Driver].Wait > 0
-	mayRemember := (v.Condition.Plug || repairsItself) && !p.Snapshot.Drivers[v.Volume.Driver].Started.After(v.Condition.Noticed)
+	// A driver that repairs its volumes must remember them.
+	settings := p.Config.DriverSettings[v.Volume.Driver]
+	mayRemember := (v.Condition.Plug || settings.Remembers || settings.Wait > 0) && !p.Snapshot.Drivers[v.Volume.Driver].Started.After(v.Condition.Noticed)
 	switch {
 	case !r.hold.leftDead, mayRemember, v.Watched.IsZero():
 		return false
@@ -248,14 +251,16 @@ func (h *Healer) stepRestage(r *restage) {
 		h.recheckEvery(unstagePoll)
 	}
 	switch r.phase {
-	case following, tainting:
+	case following:
 		h.recheckEvery(driverPoll)
+	case tainting:
+		h.recheckEvery(slowPoll)
 	case removing:
 		if p.passed(r.entered.Add(foldersPoll)) {
 			h.resurveyEvery(foldersPoll)
 		}
-		// A pod that has got past the taint starts sooner than a deletion may arrive.
-		if landed := func(pod *policy.Pod) bool { return pod.Arrived.After(r.hold.began) }; slices.ContainsFunc(v.Users, landed) || r.hold.leftDead {
+		// A pod that is yet to start, or has got past the taint, starts sooner than a deletion may arrive.
+		if landed := func(pod *policy.Pod) bool { return !pod.Started || pod.Arrived.After(r.hold.began) }; slices.ContainsFunc(v.Users, landed) || r.hold.leftDead {
 			h.plugIfBare(r)
 		}
 	case clearing:
@@ -266,11 +271,12 @@ func (h *Healer) stepRestage(r *restage) {
 		if h.needsPlug(r) {
 			h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: v.Path})
 		}
-	case done, halted, failed:
-		// kubelet is publishing the volume without having staged it. A plug goes too when a bind of the bare directory is unmounted.
-		if _, paused := h.paused(policy.Work{}); len(v.Pods) > 0 && !paused {
-			h.plugIfBare(r)
-		}
+	}
+	// After an agent's work, kubelet may publish the volume without having staged it.
+	// A plug also goes when a bind of the bare directory is unmounted.
+	workedOn := r.phase == done || r.phase == halted || r.phase == failed || v.Condition.Plug && !r.holding()
+	if _, paused := h.paused(policy.Work{}); workedOn && len(v.Pods) > 0 && !paused {
+		h.plugIfBare(r)
 	}
 }
 

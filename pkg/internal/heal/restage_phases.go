@@ -73,8 +73,10 @@ func (f restageFacts) afterFollowing() phase {
 	switch {
 	case f.standing == admitted:
 		return tainting
+	case f.taint == noTaint && f.touched:
+		return halted // by its owner, or by a person
 	case f.taint == noTaint:
-		return idle // its owner has ended it
+		return idle
 	case !f.overdue:
 		return following
 	case !f.touched:

@@ -16,8 +16,8 @@ import (
 func (h *Healer) judgedForeignTaint() bool {
 	seen := h.pass.taint.Foreign.Seen
 	if h.polls.foundStagings.Before(seen) {
-		h.Faults.FindStagings(h.pass.taint.Foreign.Names)
-		h.polls.foundStagings = time.Now()
+		h.Faults.FindStagings(h.pass.taint.Foreign.MayBeFor)
+		h.polls.foundStagings = time.Now().Add(time.Nanosecond) // a survey that began at this very moment may have missed it
 	}
 	return seen.IsZero() || h.seenSince(h.polls.foundStagings)
 }
@@ -29,7 +29,8 @@ func (h *Healer) followForeignTaint() {
 		return
 	}
 	for _, s := range h.pass.Snapshot.Stagings {
-		if r := h.restageOf(s); r.phase == idle && r.entered.Before(foreign.Seen) && foreign.MayBeFor(s.Volume) {
+		r := h.restageOf(s)
+		if atRest := r.phase == idle || r.phase == halted || r.phase == failed; atRest && r.entered.Before(foreign.Seen) && foreign.MayBeFor(s.Volume) {
 			h.enter(&r.machine, following)
 		}
 	}

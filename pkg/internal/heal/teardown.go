@@ -82,8 +82,7 @@ func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
 	first := firstLeftover(plan)
 	h.advance(&t.machine, func() phase {
 		due := t.entered.Add(teardownTime[t.phase])
-		overdue := t.phase != idle && h.seenSince(due) && !h.pass.Snapshot.Containers.Read.Before(due)
-		return teardownFacts{first.Kind, overdue}.next(t.phase)
+		return teardownFacts{first.Kind, t.phase != idle && h.containersSeenSince(due)}.next(t.phase)
 	}, func(phase) {})
 	var what fault.MountChange
 	switch t.phase {

@@ -36,6 +36,18 @@ func (h *Healer) seenSince(t time.Time) bool {
 	return false
 }
 
+// containersSeenSince is seenSince for the running containers too, which not every survey reads.
+func (h *Healer) containersSeenSince(t time.Time) bool {
+	if !h.seenSince(t) {
+		return false
+	}
+	seen := !h.pass.Snapshot.Containers.Read.Before(t)
+	if !seen {
+		h.resurveyEvery(foldersPoll)
+	}
+	return seen
+}
+
 func (h *Healer) recheckEvery(interval time.Duration) {
 	h.pass.every(interval, &h.polls.rechecked, h.Faults.Recheck)
 }
@@ -80,8 +92,10 @@ func (h *Healer) await(verdict policy.Verdict) {
 		h.pass.wakeAt(verdict.Until)
 	}
 	switch {
-	case verdict.Reason == policy.DriverDown:
+	case verdict.Reason == policy.DriverDown && verdict.Action == policy.Wait:
 		h.recheckEvery(driverPoll)
+	case verdict.Reason == policy.DriverDown:
+		h.recheckEvery(slowPoll)
 	case verdict.Reason == policy.NotHelping:
 		h.resurveyEvery(slowPoll)
 	}

@@ -44,7 +44,7 @@ type followedStaging struct {
 	staging int
 }
 
-func (w *world) start() *simAgent {
+func (w *world) start() {
 	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*followedStaging{}}
 	client, err := pods.NewClient(&rest.Config{Host: "http://simulated", ContentConfig: rest.ContentConfig{ContentType: "application/json"}}, &http.Client{Transport: a})
 	if err != nil {
@@ -65,7 +65,6 @@ func (w *world) start() *simAgent {
 	for _, run := range []func(context.Context){healer.Run, holder.Run, reporter.Run} {
 		running.Go(func() { run(ctx) })
 	}
-	return a
 }
 
 func (w *world) stop(a *simAgent) {
@@ -106,7 +105,8 @@ func (a *simAgent) FindStagings(of func(fault.Volume) bool) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, v := range a.volumes {
-		if v.record && v.mount == nil && of(v.Volume) {
+		served := func(p *simPod) bool { return p.targets[v] != nil && p.targets[v].conn != nil }
+		if v.record && v.mount == nil && of(v.Volume) && !slices.ContainsFunc(a.pods, served) {
 			a.follow(v, fault.Condition{State: fault.Dead, Began: time.Now(), Noticed: time.Now()})
 		}
 	}

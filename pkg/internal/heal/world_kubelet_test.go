@@ -115,7 +115,7 @@ func (w *world) startContainer(p *simPod) {
 	if w.runtimeDown || slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return p.targets[v].conn.dead() }) {
 		return
 	}
-	p.container, p.Pending, p.Started = map[*simVolume]*simConn{}, false, true
+	p.container, p.Pending, p.Started, p.Ready = map[*simVolume]*simConn{}, false, true, true
 	for v, t := range p.targets {
 		if p.container[v] = t.conn; t.conn == nil && !v.blamed.IsZero() && p.Arrived.After(v.blamed) {
 			w.t.Errorf("%v: %s has started on the bare directory of %s, through the agent's doing", time.Now(), p.Name, v.Handle)

@@ -193,7 +193,7 @@ func (w *world) placeNext() {
 	p := &simPod{Pod: template.Pod, volumes: template.volumes, targets: map[*simVolume]*target{}, hadLive: map[*simVolume]bool{}}
 	p.Name = fmt.Sprint("pod-", w.serial)
 	p.UID, p.Key, p.ResourceVersion = p.Name, fault.PodUID(p.Name), "1"
-	p.Pending, p.Started, p.Finished, p.Deadline, p.Arrived = true, false, false, time.Time{}, time.Now()
+	p.Pending, p.Started, p.Ready, p.Finished, p.Deadline, p.Arrived = true, false, false, false, time.Time{}, time.Now()
 	w.pods, w.former = append(w.pods, p), append(w.former, p)
 }
 

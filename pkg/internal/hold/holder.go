@@ -85,6 +85,7 @@ func (h *Holder) Run(ctx context.Context) {
 	defer watcher.Wait()
 	watcher.Go(func() { h.watch(ctx) })
 	var inDoubtUntil time.Time
+	var idleRetry time.Duration
 	for {
 		sent := time.Now()
 		wrote, err := h.level(ctx)
@@ -95,8 +96,9 @@ func (h *Holder) Run(ctx context.Context) {
 			inDoubtUntil = time.Now().Add(lateCommitTime)
 		}
 		busy := h.finish(err, sent)
+		idleRetry = nextIdleRetry(idleRetry, err)
 		var again <-chan time.Time
-		if pause, needed := h.pause(err, busy, time.Now().Before(inDoubtUntil)); needed {
+		if pause, needed := h.pause(err, busy, time.Now().Before(inDoubtUntil), idleRetry); needed {
 			again = time.After(pause)
 		}
 		select {
@@ -184,12 +186,11 @@ func (h *Holder) finish(err error, sent time.Time) (busy bool) {
 }
 
 // pause returns when to read the Node again, if the watch does not say so first.
-func (h *Holder) pause(err error, busy, inDoubt bool) (pause time.Duration, needed bool) {
-	denied := pods.Refused(err) || apierrors.IsNotFound(err)
+func (h *Holder) pause(err error, busy, inDoubt bool, idleRetry time.Duration) (pause time.Duration, needed bool) {
 	switch {
-	case denied && !busy:
-		return unwatchedPause, true
-	case denied, err != nil && !busy:
+	case err != nil && !busy && !inDoubt:
+		return idleRetry, true
+	case pods.Refused(err), apierrors.IsNotFound(err):
 		return refusalPause, true
 	case err != nil:
 		return retryPause, true
@@ -204,34 +205,40 @@ func (h *Holder) pause(err error, busy, inDoubt bool) (pause time.Duration, need
 	}
 }
 
+// nextIdleRetry returns the pause after another failure, or zero after a success.
+func nextIdleRetry(last time.Duration, err error) time.Duration {
+	switch {
+	case err == nil:
+		return 0
+	case apierrors.IsForbidden(err):
+		return min(max(2*last, firstIdleRetry), noRightsPause)
+	default:
+		return min(max(2*last, firstIdleRetry), refusalPause)
+	}
+}
+
 // watch has the Node read whenever its taint seems to differ from the last reading.
 func (h *Holder) watch(ctx context.Context) {
-	told := false
-	for pause := firstRewatch; ctx.Err() == nil; pause = min(2*pause, unwatchedPause) {
+	var pause time.Duration
+	for told := false; ctx.Err() == nil; wake.Sleep(ctx, max(pause, firstIdleRetry)) {
 		events, err := h.client.Get().Resource("nodes").Param("watch", "true").Param("resourceVersion", "0").
 			Param("fieldSelector", "metadata.name="+h.node).MaxRetries(0).Watch(ctx)
-		if apierrors.IsForbidden(err) {
-			if !told {
-				h.log.Info("the agent may not watch its Node, so it polls instead; the chart's RBAC has that right if restaging is on", "node", h.node)
-			}
+		if pause = nextIdleRetry(pause, err); apierrors.IsForbidden(err) && !told {
 			told = true
-			wake.Sleep(ctx, noRightsPause)
+			h.log.Info("the agent may not watch its Node, so it polls instead; the chart's RBAC has that right if restaging is on", "node", h.node)
+		}
+		if err != nil {
 			continue
 		}
-		if err == nil {
-			for event := range events.ResultChan() {
-				if node, ok := event.Object.(*corev1.Node); ok {
-					if h.watching.Store(true); taintOf(node) != h.Status().taint {
-						h.look.Raise()
-					}
-					pause = firstRewatch
+		for event := range events.ResultChan() {
+			if node, ok := event.Object.(*corev1.Node); ok {
+				if h.watching.Store(true); taintOf(node) != h.Status().taint {
+					h.look.Raise()
 				}
 			}
-			events.Stop()
 		}
-		if h.watching.Swap(false) {
+		if events.Stop(); h.watching.Swap(false) {
 			h.look.Raise()
 		}
-		wake.Sleep(ctx, pause)
 	}
 }

@@ -37,9 +37,7 @@ func (f Foreign) Names(volume fault.Volume) bool {
 }
 
 // MayBeFor also holds for a value that names no volume.
-func (f Foreign) MayBeFor(volume fault.Volume) bool {
-	return f.taint.on && (len(f.taint.tags()) == 0 || f.Names(volume))
-}
+func (f Foreign) MayBeFor(volume fault.Volume) bool { return f.taint.mayBeFor(volume) }
 
 // WorkDeadline returns the deadline of the work that the value was written for.
 func (f Foreign) WorkDeadline() time.Time { return f.Deadline.Add(-deadlineSlack) }
@@ -47,10 +45,10 @@ func (f Foreign) WorkDeadline() time.Time { return f.Deadline.Add(-deadlineSlack
 // On reports whether the taint was on the Node.
 func (s Status) On() bool { return s.taint.on }
 
-// Covers reports whether pods may be deleted for work that began at some time. The value must
+// Covers reports whether pods may be deleted for work on a volume. The value must
 // be newer than the work. A release that any agent decided on earlier then fails, however late it arrives.
-func (s Status) Covers(began, now time.Time) bool {
-	return s.On() && !s.written.Before(began) && s.ReadSince(now.Add(-staleAfter))
+func (s Status) Covers(volume fault.Volume, began, now time.Time) bool {
+	return s.taint.mayBeFor(volume) && !s.written.Before(began) && s.ReadSince(now.Add(-staleAfter))
 }
 
 // ReadSince reports whether the status is newer than a time.
@@ -109,10 +107,11 @@ func (s *state) observe(t taint, sent, now time.Time) {
 // next returns the taint that the Node should have.
 func (s *state) next(now time.Time) taint {
 	status, want := s.status, s.wish
+	leftOut := func(volume fault.Volume) bool { return !status.taint.mayBeFor(volume) }
 	switch {
 	case want.holds() && !status.On() && want.Looked.Before(status.Lost):
 		return taint{}
-	case want.holds() && (!status.On() || status.written.Before(want.Began) || status.Deadline.Before(want.Until)):
+	case want.holds() && (slices.ContainsFunc(want.Volumes, leftOut) || status.written.Before(want.Began) || status.Deadline.Before(want.Until)):
 		return s.valueFor(want.Need, now)
 	case want.holds():
 		return status.taint
@@ -125,14 +124,17 @@ func (s *state) next(now time.Time) taint {
 
 // valueFor always differs from the value on the Node, and keeps what another agent needs of that.
 func (s *state) valueFor(need Need, now time.Time) taint {
+	deadline := policy.Latest(need.Until.Add(deadlineSlack), s.status.Deadline.Add(time.Second))
 	var tags []string
 	if foreign := s.status.Foreign; foreign.Deadline.After(now) {
-		tags = foreign.taint.tags()
+		if tags = foreign.taint.tags(); len(tags) == 0 {
+			return newTaint(deadline, nil) // it may be for any volume
+		}
 	}
 	for _, volume := range need.Volumes {
 		tags = append(tags, tagOf(volume))
 	}
-	return newTaint(policy.Latest(need.Until.Add(deadlineSlack), s.status.Deadline.Add(time.Second)), tags)
+	return newTaint(deadline, tags)
 }
 
 func (s *state) sending(t taint, now time.Time) {

@@ -19,8 +19,8 @@ func newState() *state { return &state{own: map[taint]time.Time{}} }
 
 func (s *state) read(t taint, second int64) { s.observe(t, at(second), at(second)) }
 
-func (s *state) need(began, until int64) {
-	s.wish = wish{Need: Need{Volumes: []fault.Volume{volume}, Began: at(began), Until: at(until), Looked: at(began)}}
+func (s *state) need(began int64) {
+	s.wish = wish{Need: Need{Volumes: []fault.Volume{volume}, Began: at(began), Until: at(60), Looked: at(began)}}
 }
 
 // write sends what the state asks for, and reads it back.
@@ -48,7 +48,7 @@ func FuzzValue(f *testing.F) {
 	f.Fuzz(func(t *testing.T, value string) {
 		s := newState()
 		s.read(taint{true, value}, 0)
-		s.need(1, 60)
+		s.need(1)
 		next := s.next(at(1))
 		if next.value == value || len(validation.IsValidLabelValue(next.value)) > 0 || next.deadline(at(1)).After(at(1).Add(2*policy.MaxHold)) {
 			t.Errorf("after %q comes %q", value, next.value)
@@ -73,29 +73,29 @@ func TestTheTaintCoversWorkOnlyOnceANewValueHasBeenReadBack(t *testing.T) {
 	s := newState()
 	theirs := newTaint(at(100), []string{tagOf(other)})
 	s.read(theirs, 0)
-	s.need(1, 60)
+	s.need(1)
 	s.read(theirs, 2)
-	if s.status.Covers(at(1), at(2)) {
+	if s.status.Covers(volume, at(1), at(2)) {
 		t.Error("a value from before the work covers it, though its writer may be taking it off")
 	}
 	ours := Foreign{taint: s.write(2)}
-	if !s.status.Covers(at(1), at(3)) || s.next(at(3)) != ours.taint {
+	if !s.status.Covers(volume, at(1), at(3)) || s.next(at(3)) != ours.taint {
 		t.Errorf("%q does not cover the work, or is written again", ours.taint.value)
 	}
 	if s.status.Deadline.Before(at(100)) || !ours.Names(volume) || !ours.Names(other) {
 		t.Errorf("%q takes something from the other agent's hold", ours.taint.value)
 	}
-	if s.status.Covers(at(1), at(2).Add(staleAfter+time.Second)) {
+	if s.status.Covers(volume, at(1), at(2).Add(staleAfter+time.Second)) {
 		t.Error("an old reading covers the work")
 	}
 }
 
 func TestALostTaintIsPutBackAfterAnotherLook(t *testing.T) {
 	s := newState()
-	s.need(0, 60)
+	s.need(0)
 	s.read(taint{}, 0)
 	s.write(0)
-	if s.read(taint{}, 5); s.next(at(5)).on || s.status.Covers(at(0), at(5)) {
+	if s.read(taint{}, 5); s.next(at(5)).on || s.status.Covers(volume, at(0), at(5)) {
 		t.Error("the taint is put back at once, or still counts as on")
 	}
 	if s.wish.Looked = at(6); !s.next(at(6)).on {
@@ -105,7 +105,7 @@ func TestALostTaintIsPutBackAfterAnotherLook(t *testing.T) {
 
 func TestOnlyTheValueThatWasJudgedIsReleased(t *testing.T) {
 	s := newState()
-	s.need(0, 60)
+	s.need(0)
 	ours := s.write(0)
 	if s.wish = (wish{release: ours}); s.next(at(1)).on || !s.status.Foreign.Seen.IsZero() {
 		t.Error("the agent's own value is kept, or taken for another's")

@@ -54,6 +54,11 @@ func (t taint) tags() []string {
 	return slices.DeleteFunc(strings.Split(t.value, ".")[1:], func(tag string) bool { return !tagPattern.MatchString(tag) })
 }
 
+func (t taint) mayBeFor(volume fault.Volume) bool {
+	tags := t.tags()
+	return t.on && (len(tags) == 0 || slices.Contains(tags, tagOf(volume)))
+}
+
 func ours(t corev1.Taint) bool { return t.Key == policy.Taint }
 
 func taintOf(node *corev1.Node) taint {

@@ -23,8 +23,8 @@ const (
 	// These two matter only while the Node cannot be watched. The API server gives a request up after a minute.
 	lateCommitTime = 2 * time.Minute
 	unwatchedPause = time.Minute
-	// With restaging off, the agent has no right on nodes. It asks again after noRightsPause.
-	noRightsPause = 10 * time.Minute
-	// A watch that has ended is opened again after a pause that doubles from firstRewatch.
-	firstRewatch = time.Second
+	// While no taint is on or wanted, a failed read or watch is tried again after a pause that doubles from firstIdleRetry.
+	// An API server that is starting denies requests for a moment. With restaging off it does for good, so denials go up to noRightsPause.
+	firstIdleRetry = time.Second
+	noRightsPause  = 10 * time.Minute
 )

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	utilnet "k8s.io/apimachinery/pkg/util/net"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
@@ -32,7 +33,7 @@ func Refused(err error) bool {
 
 // MayStillCommit reports whether a write that failed may have been carried out, or may yet be.
 func MayStillCommit(err error) bool {
-	return err != nil && (statusOf(err)/100 != 4 || statusOf(err) == http.StatusRequestTimeout)
+	return err != nil && !utilnet.IsConnectionRefused(err) && (statusOf(err)/100 != 4 || statusOf(err) == http.StatusRequestTimeout)
 }
 
 // Quote keeps an error from outside on one line.

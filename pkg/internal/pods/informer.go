@@ -2,7 +2,9 @@ package pods
 
 import (
 	"context"
+	"errors"
 	"maps"
+	"reflect"
 	"slices"
 	"sync"
 	"time"
@@ -71,6 +73,11 @@ func newInformer(client rest.Interface, selector fields.Selector) *Informer {
 // After repeated outages client-go would wait for up to a minute, blind to new pods.
 const firstReconnect, lastReconnect = 100 * time.Millisecond, 2 * time.Second
 
+// watchPatience is how long the API server may take to open a watch before that counts as trouble.
+const watchPatience = 10 * time.Second
+
+var errNoAnswer = errors.New("the API server does not answer")
+
 // observed notes the failures that client-go would only log.
 func (i *Informer) observed(source *cache.ListWatch) *cache.ListWatch {
 	list, open := source.ListWithContextFunc, source.WatchFuncWithContext
@@ -83,8 +90,15 @@ func (i *Informer) observed(source *cache.ListWatch) *cache.ListWatch {
 	}
 	source.WatchFuncWithContext = func(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
 		for pause := firstReconnect; ; pause = min(2*pause, lastReconnect) {
+			silence := time.AfterFunc(watchPatience, func() { i.note(errNoAnswer) })
 			events, err := open(ctx, options)
-			if i.note(err); !utilnet.IsConnectionRefused(err) {
+			// After a time-out, client-go returns a watch that has ended, and no error.
+			if silence.Stop(); reflect.TypeOf(events) == reflect.TypeOf(watch.NewEmptyWatch()) {
+				i.note(errNoAnswer)
+			} else {
+				i.note(err)
+			}
+			if !utilnet.IsConnectionRefused(err) {
 				return events, err
 			}
 			select {

@@ -111,8 +111,9 @@ func finished(pod *corev1.Pod) bool {
 	return pod.Spec.RestartPolicy != corev1.RestartPolicyAlways && len(statuses) > 0 && !slices.ContainsFunc(statuses, mayRun)
 }
 
+// toleratesHold allows for the taint's value, which is different each time.
 func toleratesHold(t corev1.Toleration) bool {
-	return t.ToleratesTaint(&corev1.Taint{Key: policy.Taint, Effect: corev1.TaintEffectNoSchedule})
+	return t.Operator == corev1.TolerationOpExists && t.ToleratesTaint(&corev1.Taint{Key: policy.Taint, Effect: corev1.TaintEffectNoSchedule})
 }
 
 // namesItsNode reports whether the pod bypassed the scheduler. Every bound pod

@@ -96,6 +96,7 @@ func (s Situation) Plan() Plan {
 			p.plan.Work = append(p.plan.Work, Work{Kind: Replace, Cases: []*Case{c}})
 		}
 	}
+	p.tellPossibleUsers()
 	p.planTeardowns()
 	return p.plan
 }

@@ -42,14 +42,13 @@ func newNode(after time.Duration) *node {
 	return n
 }
 
-func (n *node) pod(name string, pod Pod, faults ...fault.Fault) *Pod {
+func (n *node) pod(name string, pod Pod, faults ...fault.Fault) {
 	pod.Namespace, pod.Name, pod.Key, pod.Started = "ns", name, fault.PodUID(name), !pod.Pending
 	n.pods[pod.Key] = &pod
 	for i, f := range faults {
 		f.Pod, f.ID = pod.Key, uint64(i+1)
 		n.Snapshot.Faults = append(n.Snapshot.Faults, f)
 	}
-	return &pod
 }
 
 func faultOf(driver string, state fault.State) fault.Fault {
@@ -65,19 +64,21 @@ func (n *node) stage(supply fault.Supply) {
 }
 
 // user adds a pod that claims the staged volume. Unless it is Pending it has that mounted, in the given state.
-func (n *node) user(name string, pod Pod, state fault.State) *Pod {
+func (n *node) user(name string, pod Pod, state fault.State) {
 	pod.Volumes = append(pod.Volumes, PodVolume{Claim: "data"})
 	if pod.Pending {
-		return n.pod(name, pod)
+		n.pod(name, pod)
+		return
 	}
 	s := n.Snapshot.Stagings[staged]
 	s.Pods = append(s.Pods, fault.PodUID(name))
 	if n.Snapshot.Stagings[staged] = s; state == fault.Healthy {
-		return n.pod(name, pod)
+		n.pod(name, pod)
+		return
 	}
 	f := faultOf("d", state)
 	f.Volume, f.Supply = staged, s.Supply
-	return n.pod(name, pod, f)
+	n.pod(name, pod, f)
 }
 
 func TestTheVerdictOnOnePod(t *testing.T) {
@@ -163,6 +164,9 @@ func TestWhenAStagedVolumeIsRestaged(t *testing.T) {
 		"a mount that has outlived its pods": {fault.DeadShared, 5 * time.Second, func(*node) {}, MountDead, ""},
 		"a bare path with no user":           {fault.Bare, time.Hour, func(*node) {}, Restaging, ""},
 		"a pod that waits for that mount":    {fault.DeadShared, 5 * time.Second, func(n *node) { n.user("waiting", pending, "") }, MountDead, "waiting"},
+		"one that has stayed Running through a reboot": {fault.DeadShared, 5 * time.Second, func(n *node) {
+			n.pod("rebooted", Pod{Owner: set, Volumes: []PodVolume{{Claim: "data"}}})
+		}, MountDead, "rebooted"},
 		"a working pod and a terminating one": {fault.DeadShared, time.Hour, func(n *node) {
 			n.user("working", owned, fault.Healthy)
 			n.user("leaving", leaving, fault.Dead)
@@ -199,10 +203,24 @@ func TestOtherPodsClaimsAreNotRead(t *testing.T) {
 	n := newNode(time.Minute)
 	n.stage(fault.DeadShared)
 	n.user("broken", Pod{Owner: set}, fault.Dead)
-	n.pod("running", Pod{Volumes: []PodVolume{{Claim: "other"}}})
+	n.pod("running", Pod{Ready: true, Volumes: []PodVolume{{Claim: "other"}}})
 	n.pod("pending", Pod{Pending: true, Volumes: []PodVolume{{Claim: "another"}}})
 	if plan := n.Plan(); len(plan.Claims) > 0 || len(plan.Work) != 1 {
 		t.Errorf("the plan reads %v, and has %d pieces of work", plan.Claims, len(plan.Work))
+	}
+}
+
+func TestAPodWhoseClaimCannotBeReadIsToldButIsNoUser(t *testing.T) {
+	for _, stage := range []Stage{NotBegun, Holding} {
+		n := newNode(time.Minute)
+		n.stage(fault.DeadShared)
+		n.Progress[staged] = Progress{Stage: stage, Thorough: true}
+		n.pod("stranger", Pod{Owner: set, Pending: true, Volumes: []PodVolume{{Claim: "other"}}})
+		n.Claims[Claim{"ns", "other"}] = Answer[Source]{Trouble: Trouble{Denial: APIRefused, Since: death}}
+		plan := n.Plan()
+		if v, verdict := plan.StagedVolumes[staged], plan.Cases["stranger"].Verdict; v.Unused || len(v.Users) > 0 || verdict.Reason != APIRefused {
+			t.Errorf("in stage %d the volume is %+v, and the verdict %+v", stage, v, verdict)
+		}
 	}
 }
 
@@ -230,7 +248,7 @@ func TestWhenAPodsLeftoversAreCleared(t *testing.T) {
 		"its grace period is over":  {Pod{Deadline: death}, func(*node) {}, Clear},
 		"it is in its grace period": {Pod{Deadline: death.Add(time.Second)}, func(*node) {}, Wait},
 		"it has a process":          {stopped, func(n *node) { n.Snapshot.Containers.Running = map[fault.PodUID]bool{"pod": true} }, Wait},
-		"its driver is down":        {stopped, func(n *node) { n.Snapshot.Drivers["d"] = fault.Driver{State: fault.DriverDown} }, Wait},
+		"its driver is down":        {stopped, func(n *node) { n.Snapshot.Drivers["d"] = fault.Driver{State: fault.DriverDown} }, Spare},
 		"it is annotated":           {Pod{Deadline: death, Annotation: AnnotationReport}, func(*node) {}, Spare},
 		"its driver is excluded":    {stopped, func(n *node) { n.Config.Drivers.Exclude = []string{"d"} }, Spare},
 		"clearing is off":           {stopped, func(n *node) { n.Config.ClearDeadMounts = false }, Spare},

@@ -15,12 +15,13 @@ import (
 type user struct {
 	*Case
 	broken  bool    // it has a fault of its own
+	waiting bool    // it is yet to start on one of the volumes
 	mounted bool    // kubelet has one of the volumes mounted for it, or on record
 	alone   Verdict // if it did not have to wait for the others
 }
 
 // working reports whether the pod runs on a live mount of its own.
-func (u *user) working() bool { return !u.broken && !u.Pod.Pending && !u.Pod.Terminating() }
+func (u *user) working() bool { return !u.broken && !u.waiting && !u.Pod.Terminating() }
 
 // group is volumes that must be restaged together, and their users.
 type group struct {
@@ -62,7 +63,8 @@ func (p *planner) newGroup(volumes []*StagedVolume) *group {
 				u = &user{Case: cmp.Or(c, &Case{Pod: pod}), broken: c != nil}
 				byKey[pod.Key], g.users = u, append(g.users, u)
 			}
-			u.Stagings, u.mounted = append(u.Stagings, r.Staging), u.mounted || slices.Contains(r.Pods, pod.Key)
+			u.Stagings = append(u.Stagings, r.Staging)
+			u.mounted, u.waiting = u.mounted || slices.Contains(r.Pods, pod.Key), u.waiting || r.waiting(pod)
 			if !slices.ContainsFunc(u.Faults, func(f fault.Fault) bool { return f.Volume == r.Volume && f.State != fault.Hung }) {
 				u.Faults = append(u.Faults, p.wantOf(pod, r))
 			}
@@ -101,7 +103,7 @@ func (p *planner) need(g *group) (Verdict, bool) {
 	for _, r := range g.volumes {
 		// A user went for another of its volumes, so its replacement is on the way.
 		removed := slices.ContainsFunc(r.Users, func(pod *Pod) bool { return pod.Terminating() && p.Removed(pod.Key) })
-		if removed && !anyWorking && p.Progress[r.Volume].Stage == NotBegun {
+		if stage := p.Progress[r.Volume].Stage; removed && !anyWorking && (stage == NotBegun || stage == Tainting) {
 			return wait, true
 		}
 		by, blocks := p.blocksBy(r, anyWorking)
@@ -122,7 +124,7 @@ func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
 	}
 	for _, pod := range r.Users {
 		switch {
-		case !pod.Pending || pod.Terminating():
+		case !r.waiting(pod):
 		case anyWorking: // the driver may give this pod a mount of its own too
 			return Latest(r.unstagedBy(), pod.Arrived.Add(unstageTime)), true
 		default:
@@ -235,7 +237,7 @@ func (p *planner) awaitStart(g *group) (Verdict, bool) {
 		case !p.MayChangeMounts() && (r.Supply == fault.Bare || r.Unused):
 			// With no plug to fall back on, a hold that ran out would let replacements write to the node's disk.
 			waits = append(waits, spare(ClearingOff))
-		case r.Supply == fault.Bare && !r.UnderWay() && p.Now.Before(until):
+		case r.Supply == fault.Bare && !r.UnderWay() && p.Progress[r.Volume].Stage != Tainting && p.Now.Before(until):
 			waits = append(waits, Verdict{Action: Wait, Reason: Restaging, Until: until})
 		}
 	}
@@ -263,8 +265,7 @@ func (p *planner) conclude(g *group, verdict Verdict, needed bool) {
 			u.Verdict = verdict
 		}
 		// A pod that works is told only if it has to go for the sake of another.
-		waiting := needed && u.Pod.Pending && !u.Pod.Terminating()
-		if waiting || u.Verdict.Action == Delete {
+		if needed && u.waiting || u.Verdict.Action == Delete {
 			p.plan.Cases[u.Pod.Key] = u.Case
 		}
 		if u.Verdict.Action == Delete {

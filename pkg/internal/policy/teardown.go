@@ -65,7 +65,7 @@ func (p *planner) judgeTeardown(t *Teardown) Verdict {
 	case p.Snapshot.Containers.Running[pod.Key]:
 		return Verdict{Action: Wait, Reason: Terminating, Detail: "a container of its is still running"}
 	case slices.ContainsFunc(t.Leftovers, driverDown):
-		return Verdict{Action: Wait, Reason: DriverDown}
+		return spare(DriverDown)
 	default:
 		return Verdict{Action: Clear, Reason: Terminating}
 	}

@@ -16,6 +16,7 @@ type Stage int
 const (
 	NotBegun  Stage = iota
 	Following       // another agent has tainted the node, perhaps for this volume
+	Tainting        // this agent has asked for the taint, and has done nothing else yet
 	Holding         // this agent has the taint on for it
 	Ended           // a hold has ended, and the volume is still listed as broken
 )
@@ -26,7 +27,7 @@ type Progress struct {
 	Began time.Time
 	// Claims are those of the volume's users so far, which their replacements have too.
 	Claims map[Claim]bool
-	// Thorough asks for the claims of every Pending pod: a second PersistentVolume can have the same handle.
+	// Thorough asks for the claims of every pod that is not Ready: a second PersistentVolume can have the same handle.
 	Thorough bool
 }
 
@@ -43,6 +44,7 @@ type StagedVolume struct {
 	Verdict Verdict
 
 	lookups []Trouble // of the unanswered look-ups without which it cannot begin
+	mayWait map[*Pod]Trouble
 }
 
 // UnderWay reports whether the volume looks as it would in the middle of a restage.
@@ -50,8 +52,13 @@ func (r *StagedVolume) UnderWay() bool {
 	return len(r.Users) == 0 || slices.ContainsFunc(r.Users, (*Pod).Terminating)
 }
 
-// findUsers goes by the mounts and by kubelet's records. Only a Pending pod can
-// have neither, and its claims are read only if a known user has one of the same name.
+// waiting reports whether a user is yet to start on the volume.
+func (r *StagedVolume) waiting(pod *Pod) bool {
+	return !pod.Terminating() && (pod.Pending || !pod.Ready && !slices.Contains(r.Pods, pod.Key))
+}
+
+// findUsers goes by the mounts and by kubelet's records. A pod that has neither is not Ready: it is Pending, or
+// has stayed Running through a reboot. Its claims are read only if a known user has one of the same name.
 func (p *planner) findUsers(r *StagedVolume) {
 	progress := p.Progress[r.Volume]
 	keys := slices.Clone(r.Pods)
@@ -68,7 +75,7 @@ func (p *planner) findUsers(r *StagedVolume) {
 		}
 	}
 	if r.Supply.Broken() && p.Config.Restage && p.Config.Drivers.Passes(r.Volume.Driver) {
-		p.findPendingUsers(r, progress.Thorough)
+		p.findWaitingUsers(r, progress.Thorough)
 	}
 	slices.SortFunc(r.Users, func(a, b *Pod) int { return strings.Compare(a.String(), b.String()) })
 }
@@ -80,7 +87,7 @@ func (r *StagedVolume) addUser(pod *Pod) {
 	}
 }
 
-func (p *planner) findPendingUsers(r *StagedVolume, thorough bool) {
+func (p *planner) findWaitingUsers(r *StagedVolume, thorough bool) {
 	// A dead mount that has outlived its pods gives no claim to go by.
 	abandoned := r.Supply == fault.DeadShared && len(r.Pods) == 0 && !p.Snapshot.Surveyed.Before(r.unstagedBy())
 	blind := abandoned && len(r.Claims) == 0
@@ -88,11 +95,11 @@ func (p *planner) findPendingUsers(r *StagedVolume, thorough bool) {
 	shared := maps.Clone(r.Claims)
 	unread := map[*Pod]Trouble{}
 	for _, pod := range p.Pods.All() {
-		if !pod.Pending || slices.ContainsFunc(r.Users, func(user *Pod) bool { return user.Key == pod.Key }) {
+		if pod.Ready || pod.Finished || slices.ContainsFunc(r.Users, func(user *Pod) bool { return user.Key == pod.Key }) {
 			continue
 		}
 		// A pod that may be deleted for another volume must not turn out to have wanted this one.
-		broken := p.plan.Cases[pod.Key] != nil
+		broken := p.plan.Cases[pod.Key] != nil && pod.Pending
 		for _, claim := range pod.Claims() {
 			if !shared[claim] && !thorough && !broken {
 				continue
@@ -116,9 +123,18 @@ func (p *planner) findPendingUsers(r *StagedVolume, thorough bool) {
 	}
 	r.Unused = thorough && len(unread) == 0 && len(r.Users) == 0 && len(r.Pods) == 0
 	if blind && len(r.Users) == 0 {
-		// Any of these pods may be waiting for the volume, so each is told if its claim cannot be read.
-		for pod, trouble := range unread {
-			r.Users, r.lookups = append(r.Users, pod), append(r.lookups, trouble)
+		r.mayWait = unread
+	}
+}
+
+// tellPossibleUsers is for pods whose claims cannot be read. Any of them may be waiting for the dead mount.
+func (p *planner) tellPossibleUsers() {
+	for _, r := range p.plan.StagedVolumes {
+		for pod, trouble := range r.mayWait {
+			if verdict := trouble.Verdict(LookingUp, p.Now); verdict.NeedsPerson() && p.plan.Cases[pod.Key] == nil && !pod.Terminating() {
+				verdict.Detail = "so it is not known whether the pod waits for this volume: " + verdict.Detail
+				p.plan.Cases[pod.Key] = &Case{Pod: pod, Faults: []fault.Fault{p.wantOf(pod, r)}, Verdict: verdict}
+			}
 		}
 	}
 }

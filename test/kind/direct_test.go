@@ -250,7 +250,7 @@ func TestTheAgentsOfTwoNodesKeepToTheirOwn(t *testing.T) {
 	here, there := cluster.NewScene(t, cluster.Nodes[0]), cluster.Nodes[1]
 	volume := here.Volume(rig.Direct)
 	far := here.Deployment(1, rig.UsingClaim(volume), rig.On(there)).AwaitWorking(nil, volume)[0]
-	deaths := rig.SumMetric(cluster.Metrics(t, there), "fusewatch_deaths_total")
+	deaths, served := rig.FindMetric(cluster.Metrics(t, there), "fusewatch_deaths_total")
 
 	// The nodes share a kernel, so both agents see this connection end.
 	old := killAndHeal(here.Deployment(1, rig.UsingClaim(volume)), volume)[0]
@@ -260,7 +260,7 @@ func TestTheAgentsOfTwoNodesKeepToTheirOwn(t *testing.T) {
 	}
 	here.AwaitStillWorking(far, volume)
 	wantDeletes(t, here, 1)
-	if now := rig.SumMetric(cluster.Metrics(t, there), "fusewatch_deaths_total"); now != deaths || event.Source.Host != here.Node {
+	if now, still := rig.FindMetric(cluster.Metrics(t, there), "fusewatch_deaths_total"); !served || !still || now != deaths || event.Source.Host != here.Node {
 		t.Errorf("the other node's agent counted %v deaths more", now-deaths)
 	}
 }

@@ -2,7 +2,6 @@ package detect
 
 import (
 	"slices"
-	"strings"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
@@ -104,7 +103,7 @@ func (l *layout) addUse(dir kubelet.Dir, m mounts.Mount, place kubelet.Place, pr
 		l.addFUSEUse(dir, m, place, previous)
 	case isTarget && m.Plug:
 		l.plugs = append(l.plugs, fault.Leftover{Kind: fault.TargetPlug, Pod: place.Pod, Path: m.Path, Device: m.Device, Volume: dir.Use(place, m.Path).Volume})
-	case place.Kind == fault.CSI && strings.HasSuffix(m.Root, "/globalmount"):
+	case place.Kind == fault.CSI && kubelet.IsBareBind(m):
 		l.bareUses = append(l.bareUses, dir.Use(place, m.Path))
 	}
 }

@@ -69,6 +69,7 @@ func (w *world) start() {
 
 func (w *world) stop(a *simAgent) {
 	a.end()
+	w.change(func() { w.lastBlind = time.Now() })
 	w.change(func() { w.agents = slices.DeleteFunc(w.agents, func(other *simAgent) bool { return other == a }) })
 }
 
@@ -279,6 +280,7 @@ func (w *world) changeTarget(p *simPod, v *simVolume, t *target, change fault.Mo
 		t.plug = true
 	case change.Action == fault.Clear && (t.conn != nil || t.plug):
 		w.unmountTarget(v, t)
+		t.bareBind = false
 	default:
 		return false
 	}

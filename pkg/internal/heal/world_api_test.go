@@ -247,6 +247,6 @@ func (w *world) remove(name string, r *request) (status int) {
 		}
 	}
 	w.terminate(p)
-	w.deletions, p.deletedByAgent = append(w.deletions, time.Now()), r.sent
+	w.deletions = append(w.deletions, time.Now())
 	return http.StatusOK
 }

@@ -29,8 +29,8 @@ func (b *backoff) failed() {
 
 // step does a little of the scheduler's, kubelet's and the driver's work.
 func (w *world) step() {
-	if w.driverDown {
-		w.driverLastDown = time.Now()
+	if w.api.rate > 0 || w.informerLags || len(w.agents) == 0 {
+		w.lastBlind = time.Now()
 	}
 	for _, p := range w.pods {
 		switch {
@@ -117,7 +117,9 @@ func (w *world) startContainer(p *simPod) {
 	}
 	p.container, p.Pending, p.Started, p.Ready = map[*simVolume]*simConn{}, false, true, true
 	for v, t := range p.targets {
-		if p.container[v] = t.conn; t.conn == nil && !v.blamed.IsZero() && p.Arrived.After(v.blamed) {
+		// The taint is all that protects a volume while no agent can see the node.
+		unstoppable := p.pastTaint && !w.lastBlind.Before(v.blamed)
+		if p.container[v] = t.conn; t.conn == nil && !v.blamed.IsZero() && p.Arrived.After(v.blamed) && !unstoppable {
 			w.t.Errorf("%v: %s has started on the bare directory of %s, through the agent's doing", time.Now(), p.Name, v.Handle)
 		}
 	}

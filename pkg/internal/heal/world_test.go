@@ -37,7 +37,9 @@ type world struct {
 	agents   []*simAgent
 	node     simNode
 	troubles
-	driverStarted, driverLastDown time.Time
+	driverStarted time.Time
+	// lastBlind is when an agent was last stopped, or cut off from the API server.
+	lastBlind time.Time
 
 	deletions []time.Time
 	events    []simEvent
@@ -108,7 +110,7 @@ type simPod struct {
 	// container has what the running container has mounted: nil for a plain directory. It is nil itself if none runs.
 	container            map[*simVolume]*simConn
 	leaveAt, brokenSince time.Time
-	deletedByAgent       time.Time
+	pastTaint            bool // it was bound though the node was tainted
 	hadLive              map[*simVolume]bool
 }
 
@@ -194,6 +196,7 @@ func (w *world) placeNext() {
 	p.Name = fmt.Sprint("pod-", w.serial)
 	p.UID, p.Key, p.ResourceVersion = p.Name, fault.PodUID(p.Name), "1"
 	p.Pending, p.Started, p.Ready, p.Finished, p.Deadline, p.Arrived = true, false, false, false, time.Time{}, time.Now()
+	p.pastTaint = w.node.tainted
 	w.pods, w.former = append(w.pods, p), append(w.former, p)
 }
 

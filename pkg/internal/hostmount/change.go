@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 )
@@ -79,6 +80,27 @@ func detach(path string, device fault.Device) error {
 			return fmt.Errorf("the mount at %q is not dead", m.Path)
 		}
 	}
+	if err := unmount(fd, path); err != nil || !top.Plug || !top.Covers {
+		return err
+	}
+	return detachBareBind(path)
+}
+
+// detachBareBind removes a pod's bind of a bare staging directory. Otherwise the next plug
+// on that directory would propagate here again, and be in kubelet's way again.
+func detachBareBind(path string) error {
+	fd, err := open(path)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(fd)
+	if top, err := mountAt(path); err != nil || top.Path != path || !kubelet.IsBareBind(top) {
+		return err
+	}
+	return unmount(fd, path)
+}
+
+func unmount(fd int, path string) error {
 	// The kernel detaches the topmost mount, even through a descriptor. One that
 	// was stacked here in the microseconds since the table was read would go instead.
 	if err := unix.Unmount(fmt.Sprint("/proc/thread-self/fd/", fd), unix.MNT_DETACH); err != nil {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -95,5 +96,23 @@ func TestAPlugStopsWritesToTheDisk(t *testing.T) {
 		if top(t, path).Path == path {
 			t.Errorf("after %s and a clear, a mount is left", action)
 		}
+	}
+}
+
+func TestAPlugReachesBindsOfTheBareDirectoryAndIsClearedWithThem(t *testing.T) {
+	target, staging := mountPoint(t), filepath.Dir(mountPoint(t))+"/globalmount"
+	check(t, os.Mkdir(staging, 0o755))
+	t.Cleanup(func() { _ = unix.Unmount(staging, unix.MNT_DETACH) })
+	check(t, unix.Mount(staging, target, "", unix.MS_BIND, ""))
+	plugging := fault.MountChange{Action: fault.PlugStaging, Path: staging}
+	if check(t, apply(plugging)); !top(t, target).Plug {
+		t.Fatal("the plug has not reached the bind")
+	}
+	check(t, apply(fault.MountChange{Action: fault.Clear, Path: target, Device: top(t, target).Device}))
+	if top(t, staging).Plug {
+		t.Error("the staging directory has kept its plug, so the agent need not put it back")
+	}
+	if check(t, apply(plugging)); top(t, target).Path == target {
+		t.Errorf("the target still has %+v", top(t, target))
 	}
 }

@@ -7,11 +7,13 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
 // StagingFolder returns the folder that holds a staged volume's record and its staging directory.
@@ -22,6 +24,9 @@ func (d Dir) StagingFolder(v fault.Volume) string {
 
 // StagingPath returns where a driver is told to stage a volume.
 func (d Dir) StagingPath(v fault.Volume) string { return d.StagingFolder(v) + "/globalmount" }
+
+// IsBareBind reports whether a mount is a bind of a staging directory that had nothing mounted on it.
+func IsBareBind(m mounts.Mount) bool { return !m.IsFUSE() && strings.HasSuffix(m.Root, "/globalmount") }
 
 // StagingID tells one staging of a volume from the next. It is that of the folder,
 // which kubelet removes at an unstage. The record will not do: a restarted kubelet writes it again.

@@ -128,7 +128,8 @@ func TestADriverThatFailsWithNothingToUnmountIsGivenSomething(t *testing.T) {
 	s.AwaitDeleted(pod)
 	s.MarkStopped(pod)
 
-	s.awaitMount(daemon.Path, "tmpfs")
+	s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountPlugged")
+	s.wantMount(daemon.Path, "tmpfs")
 	if err := os.WriteFile(daemon.Path+"/file", nil, 0o644); !errors.Is(err, syscall.EROFS) {
 		t.Errorf("a write to the stand-in gave %v", err)
 	}

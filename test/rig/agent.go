@@ -8,6 +8,7 @@ import (
 	"math"
 	"net/http"
 	"os"
+	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -31,7 +32,10 @@ type Agent struct {
 // LaunchAgent starts an agent and does not wait. At the test's end it must stop cleanly, if it is still running.
 func LaunchAgent(t T, address string, args ...string) *Agent {
 	t.Helper()
-	a := &Agent{Start(t, args...), address}
+	cmd := exec.Command(args[0], args[1:]...)
+	// Otherwise the race detector makes the agent and each of its helpers sleep for a second at exit.
+	cmd.Env = append(os.Environ(), "GORACE=atexit_sleep_ms=0")
+	a := &Agent{StartCmd(t, cmd), address}
 	a.SaveOnFailure("agent")
 	t.Cleanup(func() {
 		if !a.Exited() {
@@ -54,7 +58,7 @@ func (n *Node) launchAgent(wrapper []string, kubeconfig string, flags []string) 
 	n.T.Helper()
 	address := FreeAddress()
 	args := []string{Binary, "run", "--node-name", n.Name, "--kubelet-dir", n.Dir, "--kubeconfig", kubeconfig, "--listen-address", address}
-	if Binary == checkedBinary {
+	if Binary == checkedBinary && !slices.ContainsFunc(flags, func(flag string) bool { return strings.HasPrefix(flag, "--triggers") }) {
 		// Under the race detector, an attempt to load eBPF takes a second of the processor. The guests test eBPF.
 		args = append(args, "--triggers=fanotify")
 	}

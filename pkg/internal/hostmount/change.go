@@ -141,8 +141,10 @@ func plug(path string, newMount func() (int, error)) error {
 	if err != nil {
 		return err
 	}
-	defer unix.Close(source)
-	if err := unix.MoveMount(source, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH); err != nil {
+	err = unix.MoveMount(source, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+	// While this is open, the driver's unmount fails with EBUSY.
+	_ = unix.Close(source)
+	if err != nil {
 		return unlessGone(fmt.Errorf("mount on %q: %w", path, err))
 	}
 	// The driver may have mounted there at the same moment.

@@ -27,7 +27,7 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 	for name, kubelet := range map[string]func(*staged){
 		"unstaging fails": func(v *staged) {
 			stop := v.failToUnstage()
-			v.awaitMount(v.daemon.Path, "")
+			v.awaitNoMount(v.daemon.Path)
 			// Until kubelet has unstaged the volume, a new pod would get the bare directory.
 			rig.Throughout(v.t, 10*time.Second, "the node is held", v.held)
 			stop()
@@ -36,7 +36,7 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 		},
 		"unstaging says OK, and kubelet is done with the volume": func(v *staged) {
 			rig.Read(v.t, filepath.Dir(v.daemon.Path)+"/vol_data.json") // kubelet's one attempt
-			v.awaitMount(v.daemon.Path, "")
+			v.awaitNoMount(v.daemon.Path)
 			rig.Within(v.t, 20*time.Second, "the taint to go", v.released)
 			v.wantMount(v.daemon.Path, "")
 		},
@@ -71,7 +71,7 @@ func TestADeadStagingMountWithNoUserIsClearedDuringAHold(t *testing.T) {
 	s.start(neverScan)
 	v.daemon.Kill()
 	v.failToUnstage()
-	s.awaitMount(v.daemon.Path, "")
+	s.awaitNoMount(v.daemon.Path)
 	if !s.held() {
 		t.Error("the staging path is bare, and the node is not held")
 	}
@@ -108,7 +108,7 @@ func TestATerminatingPodsDeadMountIsCleared(t *testing.T) {
 			agent := s.start(neverScan)
 			c.end(s, pod)
 			daemon.Kill()
-			s.awaitMount(daemon.Path, "")
+			s.awaitNoMount(daemon.Path)
 			s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountCleared")
 			agent.AwaitMetric(1, "fusewatch_mount_actions_total", "cleared")
 			if !rig.Exists(daemon.Path) {
@@ -171,7 +171,7 @@ func TestAPodsMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
 	agent.AwaitConnections(1, "hung")
 	agent.AwaitConnections(1, "failing")
 
-	s.awaitMount(daemons["unused"].Path, "")
+	s.awaitNoMount(daemons["unused"].Path)
 	s.settle()
 	for name, daemon := range daemons {
 		if name != "unused" {
@@ -179,7 +179,7 @@ func TestAPodsMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
 		}
 	}
 	container.Kill()
-	s.awaitMount(daemons["has-a-process"].Path, "")
+	s.awaitNoMount(daemons["has-a-process"].Path)
 }
 
 func TestAStagingMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
@@ -230,7 +230,7 @@ func TestANewMountWithADeadOnesPathAndNumberIsNotCleared(t *testing.T) {
 	}
 
 	cleared, dead := doomed()
-	s.awaitMount(dead.Path, "")
+	s.awaitNoMount(dead.Path)
 	agent.AwaitConnections(0, "dead")
 	succeed(cleared, dead)
 

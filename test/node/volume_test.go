@@ -186,12 +186,12 @@ func (s *scene) forbidRemovalsWithoutTaint() {
 	})
 }
 
-// awaitMount waits for a type of mount at a path, or with "" for none.
-func (s *scene) awaitMount(path, kind string) {
+func (s *scene) awaitNoMount(path string) {
 	s.t.Helper()
-	rig.Eventually(s.t, fmt.Sprintf("the mount at %s to be %q", path, kind), func() bool { return rig.TypeAt(s.t, path) == kind })
+	rig.Eventually(s.t, "the mount at "+path+" to go", func() bool { return rig.TypeAt(s.t, path) == "" })
 }
 
+// wantMount checks the type of the mount at a path, or with "" that there is none.
 func (s *scene) wantMount(path, kind string) {
 	s.t.Helper()
 	if got := rig.TypeAt(s.t, path); got != kind {

@@ -92,6 +92,12 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 // Down ends all connections and refuses new ones.
 func (p *Proxy) Down() { _ = p.server.Close() }
 
+// CloseIdle empties its clients' pools of connections. A real API server's clients have no pool, but one HTTP/2 connection.
+func (p *Proxy) CloseIdle() {
+	p.server.SetKeepAlivesEnabled(false)
+	p.server.SetKeepAlivesEnabled(true)
+}
+
 // Up ends an outage.
 func (p *Proxy) Up() {
 	p.t.Helper()

@@ -82,6 +82,7 @@ func (r *nodeRun) atRest() rig.Usage {
 	// Probes and requests in flight hold descriptors for a moment.
 	least := rig.UsageOf(r.agent.PID)
 	for range 20 {
+		r.proxy.CloseIdle()
 		time.Sleep(100 * time.Millisecond)
 		if now := rig.UsageOf(r.agent.PID); now.Descriptors < least.Descriptors {
 			least = now

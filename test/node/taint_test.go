@@ -27,11 +27,12 @@ func deadlineIn(d time.Duration) string { return fmt.Sprint(time.Now().Add(d).Un
 func TestTheTaintCarriesTheHoldsDeadline(t *testing.T) {
 	s := newScene(t)
 	v := s.stage(1)
-	v.user(rig.Grace(50))
+	const grace, teardown, slack = 50, 30, 3
+	v.user(rig.Grace(grace))
 	s.start(neverScan)
-	earliest := time.Now().Unix() + 50 + 30
+	earliest := time.Now().Unix() + grace + teardown + slack
 	v.beginHold()
-	latest := time.Now().Unix() + 50 + 30 + 1
+	latest := time.Now().Unix() + grace + teardown + slack
 	if deadline := number(t, s.taintValue()); deadline < earliest || deadline > latest {
 		t.Errorf("the taint's value is %q, want %d to %d", s.taintValue(), earliest, latest)
 	}

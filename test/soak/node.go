@@ -200,7 +200,6 @@ func (r *nodeRun) overflow(*rand.Rand) {
 		daemon.Kill()
 	}, pod.UID)
 	r.end(pod, daemon.Path)
-	if !r.wait(func() bool { return r.agent.Metric("fusewatch_lost_events_total") > 0 }) {
-		r.T.Errorf("the queue did not overflow")
-	}
+	// The loss shows only once the whole queue is read, which takes longer than a sabotaged agent is given for a death.
+	rig.Within(r.T, max(r.Patience, rig.Patience), "the queue's overflow to show", func() bool { return r.agent.Metric("fusewatch_lost_events_total") > 0 })
 }

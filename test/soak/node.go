@@ -67,6 +67,7 @@ func OnNode(t rig.T, api *rig.API, opts Options) Counts {
 	r.inject(random, opts.Faults-opts.Faults/2-opts.Faults/6-2, 24, faults...)
 	r.expectNoGrowth(before, r.atRest())
 	r.expectNoTaint(api, node.Name)
+	r.checkBystanders()
 	return r.verdict()
 }
 
@@ -89,6 +90,15 @@ func (r *nodeRun) atRest() rig.Usage {
 		}
 	}
 	return least
+}
+
+// checkBystanders tells a wrong deletion from the deletion of a pod whose daemon has ended by accident.
+func (r *nodeRun) checkBystanders() {
+	for range cap(r.bystanders) {
+		if daemon := <-r.bystanders; daemon.Exited() {
+			r.T.Errorf("the daemon of %s was to stay up, but exited with %d:\n%s", daemon.Path, daemon.Wait(), daemon.Output())
+		}
+	}
 }
 
 // end does what kubelet and a driver do when a pod goes.

@@ -38,13 +38,18 @@ func (h *Healer) holding(v *policy.StagedVolume) bool {
 	return r != nil && r.serial == v.Serial && r.holding()
 }
 
+// taintCovers reports whether the taint has been read back for this hold, and lately.
+func (p *pass) taintCovers(r *restage) bool {
+	return p.taint.Covers(r.volume.Volume, r.hold.began, p.Now)
+}
+
 // coveredByTaint reports whether a user of broken staged volumes may be deleted now.
 func (h *Healer) coveredByTaint(c *policy.Case) bool {
 	p := &h.pass
 	committedBy := p.Now.Add(lateCommitTime)
 	for _, s := range c.Stagings {
 		r := h.work.restages[s.Volume]
-		if r.phase != removing || !p.taint.Covers(r.volume.Volume, r.hold.began, p.Now) || committedBy.After(r.hold.deadline) || committedBy.After(p.taint.Deadline) {
+		if r.phase != removing || !p.taintCovers(r) || committedBy.After(r.hold.deadline) || committedBy.After(p.taint.Deadline) {
 			return false
 		}
 	}
@@ -143,7 +148,7 @@ func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
 	case r.holding() && v.Verdict.Action == policy.Delete && !paused, !r.holding() && mayBegin:
 		f.standing = admitted
 	}
-	if p.taint.Covers(r.volume.Volume, r.hold.began, p.Now) && r.phase != following {
+	if p.taintCovers(r) && r.phase != following {
 		f.taint = ownTaint
 	} else if p.taint.On() {
 		f.taint = foreignTaint
@@ -166,7 +171,7 @@ func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
 // mayClear needs the taint and a current list of pods: the path is bare from the clear until kubelet has unstaged.
 func (h *Healer) mayClear(r *restage) bool {
 	p := &h.pass
-	return p.MayChangeMounts() && r.volume.Unused && p.taint.Covers(r.volume.Volume, r.hold.began, p.Now) && h.Pods.Trouble().Since.IsZero()
+	return p.MayChangeMounts() && r.volume.Unused && p.taintCovers(r) && h.Pods.Trouble().Since.IsZero()
 }
 
 // kubeletDone covers a dead mount that answers stat from the kernel's cache, or that a new pod has stumbled on.
@@ -269,7 +274,7 @@ func (h *Healer) stepRestage(r *restage) {
 		}
 	case plugging:
 		if h.needsPlug(r) {
-			h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: v.Path})
+			h.plugStaging(r)
 		}
 	}
 	// After an agent's work, kubelet may publish the volume without having staged it.
@@ -282,8 +287,12 @@ func (h *Healer) stepRestage(r *restage) {
 
 func (h *Healer) plugIfBare(r *restage) {
 	if r.volume.Supply == fault.Bare && h.pass.MayChangeMounts() {
-		h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: r.volume.Path})
+		h.plugStaging(r)
 	}
+}
+
+func (h *Healer) plugStaging(r *restage) {
+	h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: r.volume.Path})
 }
 
 func (h *Healer) changeStaging(r *restage, what fault.MountChange) {

@@ -27,10 +27,13 @@ func (h *Healer) seenSince(t time.Time) bool {
 	if !h.pass.Snapshot.Surveyed.Before(t) {
 		return true
 	}
-	if h.pass.passed(t) && h.polls.resurveyed.Before(t) {
+	if !h.pass.passed(t) {
+		return false
+	}
+	if h.polls.resurveyed.Before(t) {
 		h.polls.resurveyed = h.pass.Now
 		h.Faults.Resurvey()
-	} else if h.pass.passed(t) {
+	} else {
 		h.resurveyEvery(foldersPoll) // in case that survey has failed
 	}
 	return false

@@ -61,6 +61,7 @@ func TestAHoldOutlivesItsAgent(t *testing.T) {
 			s.forbidRemovalsWithoutTaint()
 			agent := s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan)
 			v.beginHold()
+			s.catchUp() // if the first write was slow, a second one makes up for the time
 			deadline := s.taintValue()
 
 			handOver(s, pod, agent)

@@ -5,6 +5,7 @@ package node
 import (
 	"fmt"
 	"net/http"
+	"sync"
 	"testing"
 	"time"
 
@@ -35,6 +36,27 @@ func TestTheTaintCarriesTheHoldsDeadline(t *testing.T) {
 	latest := time.Now().Unix() + grace + teardown + slack
 	if deadline := number(t, s.taintValue()); deadline < earliest || deadline > latest {
 		t.Errorf("the taint's value is %q, want %d to %d", s.taintValue(), earliest, latest)
+	}
+}
+
+func TestTheTaintIsWrittenOnceIfTheNodeWasBeingReadWhenTheWorkBegan(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	begun := make(chan struct{})
+	answer := sync.OnceFunc(func() { close(begun) })
+	defer answer()
+	s.proxy.Observe(func(r rig.Request) {
+		if r.Path == s.nodePath() {
+			<-begun
+		}
+	})
+	agent := s.start(neverScan, "--log-level=debug")
+	v.daemon.Kill()
+	agent.Await(`"to":"tainting"`)
+	answer()
+	v.awaitHold()
+	if writes := s.proxy.Count(http.MethodPatch, s.nodePath()); writes != 1 {
+		t.Errorf("the taint was written %d times", writes)
 	}
 }
 

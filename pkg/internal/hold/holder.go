@@ -150,6 +150,12 @@ func (h *Holder) observe(read taint, sent time.Time) taint {
 		h.log.Info("released the node", "node", h.node, "after", now.Sub(before.Since))
 	}
 	want := h.state.next(now)
+	if want != read && sent.Before(h.state.wish.Began) {
+		// Only a reading from after the work began can show the next value to be newer than the work.
+		// A value that was written now would have to be written again, with a later deadline.
+		h.look.Raise()
+		return read
+	}
 	if want.on && want != read {
 		h.state.sending(want, now)
 	}

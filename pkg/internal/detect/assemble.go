@@ -45,13 +45,14 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 	return s
 }
 
-// markUnsettled is for pods on a staged volume whose connection has ended, but has not been judged yet.
-// Deleting such a pod for another of its volumes, with no taint, could put its replacement on a bare directory.
+// markUnsettled is for a staged volume whose connection has ended, but has not been judged yet.
+// Deleting one of its pods for another of its volumes, with no taint, could put its replacement on a bare directory.
 func (r *records) markUnsettled(s *fault.Snapshot) {
 	unsettled := map[fault.PodUID]bool{}
 	for _, c := range r.conns {
 		unprobed := c.state == fault.Healthy || c.state == fault.Unprobed
 		if c.end != nil && c.end.mayBeStaged && c.site != nil && (unprobed || r.outdated(c)) {
+			s.StagingsPending = true
 			for _, use := range c.site.uses {
 				unsettled[use.Pod] = true
 			}

@@ -97,6 +97,9 @@ func (r *records) tablesRead(t tables) (newMount bool) {
 		c.site = site
 	}
 	for _, c := range r.conns {
+		if c.state != fault.Dead || r.outdated(c) {
+			r.noteIfStaged(c)
+		}
 		r.suspectStagings(c)
 	}
 	return newMount
@@ -127,7 +130,15 @@ func (r *records) ended(c *conn, by fault.Trigger, began time.Time) {
 		c.end = &ending{trigger: fault.EBPF, began: t.Time, cause: t.Cause}
 		delete(r.teardowns, c.device)
 	}
-	c.end.mayBeStaged = c.site != nil && slices.ContainsFunc(c.site.uses, func(use fault.Use) bool { return r.mayBeStaged(use.Volume) })
+	r.noteIfStaged(c)
+}
+
+// noteIfStaged never takes its note back, since a daemon can unmount its staging mount on its way out.
+func (r *records) noteIfStaged(c *conn) {
+	if c.end == nil || c.end.mayBeStaged || c.site == nil {
+		return
+	}
+	c.end.mayBeStaged = len(c.site.staged) > 0 || slices.ContainsFunc(c.site.uses, func(use fault.Use) bool { return r.mayBeStaged(use.Volume) })
 }
 
 // probed is a probe's result. For a failure, the connection's handle must have been valid after the probe began.

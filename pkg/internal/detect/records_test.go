@@ -248,6 +248,48 @@ func TestAPodsDirectVolumeWaitsForTheVerdictOnItsStagedOne(t *testing.T) {
 	n.want("a dead host dead", "a dead host fresh")
 }
 
+func TestABindThatIsFirstSeenAfterItsConnectionHasEndedMayBeStaged(t *testing.T) {
+	n := newNode(t)
+	n.staging()
+	n.connect(40)
+	n.mount()
+	n.ended(n.conns[40], fault.Scan, time.Now())
+	table := fuse(40, n.target("a"))
+	n.mount(table)
+	n.version++
+	n.probe(40, probe.Failed)
+	n.want("a dead host")
+	n.mount(table)
+	n.want("a dead host bare")
+}
+
+func TestTheStagingsArePendingFromAConnectionsEndUntilItIsJudged(t *testing.T) {
+	for name, mountsOf := range map[string]func(*node) []mounted{
+		"a pod has it":      func(n *node) []mounted { return []mounted{fuse(40, n.staging()), fuse(40, n.target("a"))} },
+		"it is only staged": func(n *node) []mounted { return []mounted{fuse(40, n.staging())} },
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			want := func(when string, pending bool, stagings int) {
+				t.Helper()
+				if s := n.snapshot(); s.StagingsPending != pending || len(s.Stagings) != stagings {
+					t.Errorf("%s, pending is %v with %d stagings", when, s.StagingsPending, len(s.Stagings))
+				}
+			}
+			table := mountsOf(n)
+			n.mount(table...)
+			want("while it is up", false, 0)
+			n.ended(n.conns[40], fault.Scan, time.Now())
+			want("before the probe", true, 0)
+			n.version++
+			n.probe(40, probe.Failed)
+			want("while the mount table is out of date", true, 0)
+			n.mount(table...)
+			want("after the next survey", false, 1)
+		})
+	}
+}
+
 func TestADeadMountThatOnlyAContainerHas(t *testing.T) {
 	n := newNode(t)
 	n.staging()

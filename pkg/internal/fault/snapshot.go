@@ -7,8 +7,10 @@ type Snapshot struct {
 	Connections []*Connection
 	Faults      []Fault
 	// Stagings has a staged volume from when it breaks until kubelet unstages it or it is live again.
-	Stagings  map[Volume]Staging
-	Leftovers []Leftover
+	Stagings map[Volume]Staging
+	// StagingsPending is set for the moment in which a connection has ended, and Stagings may yet get a volume of it.
+	StagingsPending bool
+	Leftovers       []Leftover
 	// Drivers has every CSI driver that has been seen to serve FUSE.
 	Drivers    map[string]Driver
 	Containers Containers

@@ -96,6 +96,25 @@ func TestEveryKindOfDriverIsHealedInOneRound(t *testing.T) {
 	}
 }
 
+func TestAnAgentLeavesAnothersTaintUntilItHasJudgedEveryDeath(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.workload(1, 30*time.Second, w.volume(true))
+		w.begin()
+		w.change(func() { w.runtimeDown = true })
+		w.killAll()
+		w.run(time.Minute, tick, func() bool { return len(w.deletions) == 1 })
+		w.stop(w.agents[0])
+
+		w.change(func() { w.probesLag = true })
+		w.start()
+		w.run(5*time.Second, tick, nil)
+		w.expect("the taint to stay", func() bool { return w.node.tainted })
+		w.change(func() { w.probesLag, w.runtimeDown = false, false })
+		w.run(time.Minute, tick, w.settled)
+		w.expect("the pod healed in that one hold", func() bool { return w.settled() && w.node.holds == 1 && len(w.deletions) == 1 })
+	})
+}
+
 func TestRoundsThatDoNotHelpStopUntilSomethingChanges(t *testing.T) {
 	for name, c := range map[string]struct {
 		staged bool

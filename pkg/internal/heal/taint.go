@@ -19,7 +19,7 @@ func (h *Healer) judgedForeignTaint() bool {
 		h.Faults.FindStagings(h.pass.taint.Foreign.MayBeFor)
 		h.polls.foundStagings = time.Now().Add(time.Nanosecond) // a survey that began at this very moment may have missed it
 	}
-	return seen.IsZero() || h.seenSince(h.polls.foundStagings)
+	return seen.IsZero() || h.seenSince(h.polls.foundStagings) && !h.pass.Snapshot.StagingsPending
 }
 
 // followForeignTaint takes up the broken stagings that another agent's taint may be for.

@@ -184,7 +184,11 @@ func (a *simAgent) survey() {
 		Drivers:    map[string]fault.Driver{plainDriver: driver, rememberingDriver: driver},
 		Containers: fault.Containers{Read: now, Running: map[fault.PodUID]bool{}, Supplies: map[fault.Volume]fault.Supply{}},
 	}
-	a.snapshot = s
+	defer a.changed.Raise()
+	if a.snapshot = s; a.probesLag {
+		s.StagingsPending = true
+		return
+	}
 	for _, v := range a.volumes {
 		if s.Containers.Supplies[v.Volume] = fault.Fresh; v.staged {
 			s.Containers.Supplies[v.Volume] = a.surveyStaging(v)
@@ -198,7 +202,6 @@ func (a *simAgent) survey() {
 			}
 		}
 	}
-	a.changed.Raise()
 }
 
 func addTarget(s *fault.Snapshot, p *simPod, v *simVolume, t *target) {

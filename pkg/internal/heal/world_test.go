@@ -49,6 +49,7 @@ type world struct {
 // troubles is what can be wrong with the world at a time.
 type troubles struct {
 	driverDown, runtimeDown, informerLags, daemonsDie, unstageFails bool
+	probesLag                                                       bool // the agents know that connections have ended, and no more
 	uneven                                                          bool // kubelet takes longer over some pods than others
 	api                                                             apiTrouble
 }

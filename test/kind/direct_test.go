@@ -151,7 +151,7 @@ func dyingReplacements(t *testing.T, s *rig.Scene) {
 	w.AwaitEvent(t, w.Namespace, first.OwnerReferences[0].UID, "FuseBackingOff")
 	rig.Eventually(t, "a round after the pause", func() bool { return w.Deletes() >= 4 && len(w.History()) >= 5 })
 	history := w.History()
-	if pause := history[3].Deleted.Sub(history[2].Deleted); pause.Seconds() < 9 {
+	if pause := s.DeleteAsked(history[3]).Sub(s.DeleteAsked(history[2])); pause.Seconds() < 9 {
 		t.Errorf("the fourth round came %v after the third", pause)
 	}
 	s.Touch(volume+"/.fault", "")
@@ -179,7 +179,7 @@ func inheritedMount(t *testing.T, s *rig.Scene) {
 	rig.Eventually(t, "one more round", func() bool { return len(w.History()) >= 3 })
 	rig.Throughout(t, 15*time.Second, "no third round comes", func() bool { return len(w.History()) == 3 })
 	history := w.History()
-	if pause := history[1].Deleted.Sub(history[0].Deleted); pause.Seconds() < 9 {
+	if pause := s.DeleteAsked(history[1]).Sub(s.DeleteAsked(history[0])); pause.Seconds() < 9 {
 		t.Errorf("the second round came %v after the first", pause)
 	}
 	s.AwaitEvent(t, s.Namespace, first.OwnerReferences[0].UID, "FuseBackingOff", "NotHelping")

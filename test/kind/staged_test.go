@@ -160,7 +160,7 @@ func unstageNeverComes(agentKilled bool) func(*testing.T, *rig.Scene) {
 		volume := s.Volume(rig.Staged)
 		w := s.Deployment(1, rig.UsingClaim(volume), rig.Grace(1))
 		stalledHold(s, w, volume)
-		began := time.Now()
+		began, deadline := time.Now(), s.TaintDeadline(t, s.Node)
 		s.Do(t, http.MethodDelete, w.Path, nil)
 		held := func() bool { return s.Tainted(t, s.Node) }
 		if agentKilled {
@@ -170,7 +170,10 @@ func unstageNeverComes(agentKilled bool) func(*testing.T, *rig.Scene) {
 			defer restartAgent(s)
 		}
 		rig.Throughout(t, 20*time.Second-time.Since(began), "the node is held", held)
-		rig.Within(t, 15*time.Second, "the deadline", func() bool { return !held() })
+		if now := s.TaintDeadline(t, s.Node); now.After(deadline.Add(time.Second)) || deadline.After(began.Add(34*time.Second)) {
+			t.Errorf("for a hold that began at %v, the deadline went from %v to %v", began, deadline, now)
+		}
+		rig.Within(t, time.Until(deadline)+5*time.Second, "the deadline", func() bool { return !held() })
 	}
 }
 

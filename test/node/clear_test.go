@@ -6,7 +6,6 @@ import (
 	"errors"
 	"net/http"
 	"os"
-	"path/filepath"
 	"syscall"
 	"testing"
 	"time"
@@ -27,6 +26,7 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 	for name, kubelet := range map[string]func(*staged){
 		"unstaging fails": func(v *staged) {
 			stop := v.failToUnstage()
+			v.unpublish()
 			v.awaitNoMount(v.daemon.Path)
 			// Until kubelet has unstaged the volume, a new pod would get the bare directory.
 			rig.Throughout(v.t, 10*time.Second, "the node is held", v.held)
@@ -35,7 +35,9 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 			v.awaitRelease()
 		},
 		"unstaging says OK, and kubelet is done with the volume": func(v *staged) {
-			rig.Read(v.t, filepath.Dir(v.daemon.Path)+"/vol_data.json") // kubelet's one attempt
+			rig.TearDown(v.t, v.target(v.pods[0]))
+			rig.Read(v.t, v.record()) // kubelet's one attempt
+			v.Remove(v.pods[0])
 			v.awaitNoMount(v.daemon.Path)
 			rig.Within(v.t, 20*time.Second, "the taint to go", v.released)
 			v.wantMount(v.daemon.Path, "")
@@ -47,7 +49,6 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 			old := v.pods[0]
 			agent := s.start(neverScan)
 			v.beginHold()
-			v.unpublish()
 			kubelet(v)
 			s.AwaitEvent(t, s.Namespace, ownerOf(old), "FuseMountCleared")
 
@@ -196,8 +197,8 @@ func TestAStagingMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
 
 	// A pod that was deleted by force has left the API, but not the node.
 	s.settle()
-	s.Remove(leaving.pods[0])
 	rig.StartContainer(t, leaving.pods[0], rig.TempDir(t), "/scratch")
+	s.Remove(leaving.pods[0])
 	s.settle()
 	for _, v := range []*staged{live, hung, failing, spared, leaving} {
 		s.wantMount(v.daemon.Path, rig.FixtureType)

@@ -15,8 +15,9 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
+// It runs alone, since another test's mount sets off a survey, which could find the death first.
 func TestFanotifySeesADaemonOnTheHostDie(t *testing.T) {
-	s := newScene(t)
+	s := alone(t)
 	agent := s.start(neverScan, "--triggers=fanotify")
 	pod, bystander := s.Pod(), s.Pod()
 	daemon := s.Serve(pod)
@@ -132,7 +133,7 @@ func TestOddPathsAndUnreadableRecordsHideNothing(t *testing.T) {
 	record := path[:len(path)-len("mount")] + "vol_data.json"
 	rig.Write(t, record, `{"driverName":"dir`)
 	tornDaemon := rig.Serve(t, nil, path)
-	agent := s.start(quickly...)
+	agent := s.start(scanOften)
 	agent.AwaitConnections(2, "healthy")
 
 	table, _, _ := rig.Try("", rig.Binary, "check", "--kubelet-dir", s.Dir)
@@ -163,7 +164,11 @@ func TestADaemonThatIsAliveIsOnlyReported(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
-			agent := s.start(quickly...)
+			flags := []string{scanOften}
+			if c.state == "hung" {
+				flags = quickly
+			}
+			agent := s.start(flags...)
 			pod := s.Pod()
 			daemon := s.Serve(pod, c.flags...)
 			c.begin(daemon)
@@ -222,7 +227,7 @@ func fuseDescriptor(t *testing.T, pid int) *os.File {
 
 func TestTheHelperIsReplacedWhenItDies(t *testing.T) {
 	s := newScene(t)
-	agent := s.start(quickly...)
+	agent := s.start(scanOften)
 	daemon := s.Serve(s.Pod())
 	agent.AwaitConnections(1, "healthy")
 	helper := slices.DeleteFunc(rig.Family(agent.PID), func(pid int) bool { return pid == agent.PID })[0]

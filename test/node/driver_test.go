@@ -69,6 +69,7 @@ func TestNoTaintKeepsAMountServiceOut(t *testing.T) {
 			s := newScene(t)
 			v, wantHolds, service := s.stage(1), s.countHolds(), s.mountService()
 			agent := s.start(neverScan)
+			s.catchUp()
 			leave(s, service)
 			s.catchUp()
 			v.daemon.Kill()

@@ -4,8 +4,6 @@ package node
 
 import (
 	"net/http"
-	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -24,14 +22,6 @@ func (s *scene) terminate(pod *corev1.Pod, agent *rig.Agent) {
 	s.t.Helper()
 	s.Do(s.t, http.MethodDelete, rig.PathOf(pod), nil)
 	agent.Stop()
-}
-
-// number returns the deadline in a taint's value.
-func number(t *testing.T, value string) int64 {
-	t.Helper()
-	n, err := strconv.ParseInt(strings.Split(value, ".")[0], 10, 64)
-	rig.Check(t, err)
-	return n
 }
 
 func TestAHoldOutlivesItsAgent(t *testing.T) {
@@ -62,13 +52,13 @@ func TestAHoldOutlivesItsAgent(t *testing.T) {
 			agent := s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan)
 			v.beginHold()
 			s.catchUp() // if the first write was slow, a second one makes up for the time
-			deadline := s.taintValue()
+			deadline := s.TaintDeadline(t, s.Name)
 
 			handOver(s, pod, agent)
 			s.settle()
 			// An agent that takes over adds a second, since it deletes only under a value that it has seen change.
-			if now := s.taintValue(); now < deadline || number(t, now) > number(t, deadline)+1 {
-				t.Errorf("the deadline went from %q to %q", deadline, now)
+			if now := s.TaintDeadline(t, s.Name); now.Before(deadline) || now.After(deadline.Add(time.Second)) {
+				t.Errorf("the deadline went from %v to %v", deadline, now)
 			}
 			s.AwaitDeleted(v.user())
 			v.unstage()
@@ -86,12 +76,12 @@ func TestANewAgentEndsAHoldAtItsDeadline(t *testing.T) {
 	v := s.stage(1)
 	v.daemon.Kill()
 	s.Do(t, http.MethodDelete, rig.PathOf(v.pods[0]), nil)
-	value := deadlineIn(15 * time.Second)
-	s.taint(value)
+	s.taint(deadlineIn(15 * time.Second))
+	deadline := s.TaintDeadline(t, s.Name)
 	s.start(neverScan)
 	rig.Within(t, 25*time.Second, "the taint to go", s.released)
-	if deadline := number(t, value); time.Now().Unix() < deadline {
-		t.Errorf("the taint went %d s early", deadline-time.Now().Unix())
+	if early := time.Until(deadline); early > 0 {
+		t.Errorf("the taint went %v early", early)
 	}
 }
 

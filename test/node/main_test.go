@@ -49,7 +49,9 @@ func newScene(t *testing.T) *scene {
 
 var (
 	neverScan = "--scan-interval=1h"
-	quickly   = []string{"--scan-interval=100ms", "--probe-timeout=1s"}
+	scanOften = "--scan-interval=100ms"
+	// quickly is only for tests that wait for a hang: on a busy machine, a healthy daemon can take as long.
+	quickly = []string{scanOften, "--probe-timeout=1s"}
 )
 
 func (s *scene) start(flags ...string) *rig.Agent {

@@ -89,8 +89,8 @@ func TestRefusedDeletionsAreRetriedWithBackoff(t *testing.T) {
 
 func TestAPodThatStaysTerminatingGetsOneDeleteAndAnEvent(t *testing.T) {
 	s := newScene(t)
-	agent := s.start(quickly...)
 	pod := s.Pod(rig.Grace(1))
+	agent := s.start(scanOften)
 	s.Serve(pod).Kill()
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodStuck")
 	s.wantDeletes(pod, 1)

@@ -23,7 +23,7 @@ func labelled(key, value string) rig.PodOption {
 
 func TestOrdinaryLifeGoesUnremarked(t *testing.T) {
 	s := newScene(t)
-	agent := s.start(quickly...)
+	agent := s.start(scanOften)
 	atStart := len(agent.Lines.All())
 
 	unmounted, starting, stopping, empty := s.Pod(), s.PendingPod(), s.Pod(), s.Pod()
@@ -176,7 +176,7 @@ func TestAPodsOwnFUSEMountInsideAVolumeIsNotKubelets(t *testing.T) {
 
 func TestAVolumeThatBecameAPlainDirectoryIsReported(t *testing.T) {
 	s := newScene(t)
-	agent := s.start(quickly...)
+	agent := s.start(scanOften)
 	restarted, landed := s.Pod(), s.Pod()
 	daemon := s.Serve(restarted)
 	agent.AwaitConnections(1, "healthy")
@@ -211,7 +211,7 @@ func TestADryRunSaysWhatItWouldDo(t *testing.T) {
 
 func TestAConnectionThatKubeletDoesNotUseIsIgnored(t *testing.T) {
 	s := newScene(t)
-	agent := s.start(quickly...)
+	agent := s.start(scanOften)
 	atStart := len(agent.Lines.All())
 	daemon := rig.Serve(t, nil, s.Dir+"/plugins/other/mount")
 	daemon.Kill()

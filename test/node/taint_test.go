@@ -34,8 +34,8 @@ func TestTheTaintCarriesTheHoldsDeadline(t *testing.T) {
 	earliest := time.Now().Unix() + grace + teardown + slack
 	v.beginHold()
 	latest := time.Now().Unix() + grace + teardown + slack
-	if deadline := number(t, s.taintValue()); deadline < earliest || deadline > latest {
-		t.Errorf("the taint's value is %q, want %d to %d", s.taintValue(), earliest, latest)
+	if deadline := s.TaintDeadline(t, s.Name).Unix(); deadline < earliest || deadline > latest {
+		t.Errorf("the taint's deadline is %d, want %d to %d", deadline, earliest, latest)
 	}
 }
 
@@ -51,12 +51,14 @@ func TestTheTaintIsWrittenOnceIfTheNodeWasBeingReadWhenTheWorkBegan(t *testing.T
 		}
 	})
 	agent := s.start(neverScan, "--log-level=debug")
+	// Until then the first value's deadline has slack left, and no second one is called for.
+	slackUntil := time.Now().Add(2 * time.Second)
 	v.daemon.Kill()
 	agent.Await(`"to":"tainting"`)
 	answer()
 	v.awaitHold()
-	if writes := s.proxy.Count(http.MethodPatch, s.nodePath()); writes != 1 {
-		t.Errorf("the taint was written %d times", writes)
+	if writes := s.proxy.Requests.Where(s.writesNode); len(writes) > 1 && writes[1].Time.Before(slackUntil) {
+		t.Errorf("the taint was written again at once: %v", writes)
 	}
 }
 

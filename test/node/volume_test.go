@@ -7,7 +7,6 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"time"
 
@@ -143,17 +142,6 @@ func (s *scene) taint(value string) {
 func (s *scene) untaint() {
 	s.t.Helper()
 	s.Do(s.t, http.MethodPatch, s.nodePath(), `{"spec":{"taints":null}}`)
-}
-
-// taintValue returns the value of the agent's taint, which must be on.
-func (s *scene) taintValue() string {
-	s.t.Helper()
-	taints := rig.Get[corev1.Node](s.t, api, s.nodePath()).Spec.Taints
-	i := slices.IndexFunc(taints, func(taint corev1.Taint) bool { return taint.Key == rig.Taint })
-	if i < 0 {
-		s.t.Fatal("the node is not held")
-	}
-	return taints[i].Value
 }
 
 // countHolds returns a check of how many times the taint has gone on since.

@@ -8,6 +8,8 @@ import (
 	"io"
 	"net/http"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -242,6 +244,21 @@ func (p *Pods) Where(match func(PodHistory) bool) (found []PodHistory) {
 func (a *API) Tainted(t T, node string) bool {
 	t.Helper()
 	return hasTaint(Get[corev1.Node](t, a, "/api/v1/nodes/"+node))
+}
+
+// TaintDeadline returns the deadline in the value of the agent's taint, which must be on.
+func (a *API) TaintDeadline(t T, node string) time.Time {
+	t.Helper()
+	for _, taint := range Get[corev1.Node](t, a, "/api/v1/nodes/"+node).Spec.Taints {
+		if taint.Key == Taint {
+			digits, _, _ := strings.Cut(taint.Value, ".")
+			seconds, err := strconv.ParseInt(digits, 10, 64)
+			Check(t, err)
+			return time.Unix(seconds, 0)
+		}
+	}
+	t.Fatalf("node %s is not held", node)
+	return time.Time{}
 }
 
 func hasTaint(node *corev1.Node) bool {

@@ -239,6 +239,7 @@ type Audited struct {
 	RequestURI     string
 	ObjectRef      struct{ Resource, Subresource, Namespace, Name string }
 	ResponseStatus struct{ Code int }
+	Received       time.Time `json:"requestReceivedTimestamp"`
 }
 
 // Trial reports whether the request was a dry run, which changes nothing.

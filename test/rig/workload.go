@@ -225,3 +225,18 @@ func (s *Scene) Deletes() int {
 		return a.Verb != "delete" || a.Trial() || a.ResponseStatus.Code != http.StatusOK
 	}))
 }
+
+// DeleteAsked returns when the API server got the agents' first request to delete a pod, whatever came of that.
+func (s *Scene) DeleteAsked(pod PodHistory) (first time.Time) {
+	s.T.Helper()
+	Eventually(s.T, "the deletion of "+pod.Name+" in the audit log", func() bool {
+		for _, a := range s.Audit(s.T, s.Namespace) {
+			if a.Verb == "delete" && !a.Trial() && a.ObjectRef.Name == pod.Name {
+				first = a.Received
+				return true
+			}
+		}
+		return false
+	})
+	return first
+}

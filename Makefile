@@ -9,7 +9,7 @@ cache := $(FUSEWATCH_CACHE)
 build := go build -ldflags '-s -w -X github.com/fusewatch/fusewatch/pkg/cli.version=$(VERSION)'
 race := CGO_ENABLED=1 GOFLAGS='$(GOFLAGS) -race'
 PARALLEL = 8
-rig = go test -tags rig -count=1 -v -timeout 60m -parallel $(PARALLEL) $(if $(RUN),-run '$(RUN)')
+rig = hack/recap.sh go test -tags rig -count=1 -v -timeout 60m -parallel $(PARALLEL) $(if $(RUN),-run '$(RUN)')
 sandbox := $(CURDIR)/hack/sandbox.sh
 
 .PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-image test-kind fuzz soak bench rig checked guests images

@@ -210,17 +210,19 @@ func (o *owner) brokenDrivers() []string {
 	return slices.Compact(names)
 }
 
-func (o *owner) lookAtDrivers() {
-	for _, name := range o.brokenDrivers() {
+// lookAtDrivers returns those that it has looked at.
+func (o *owner) lookAtDrivers() (names []string) {
+	names = o.brokenDrivers()
+	for _, name := range names {
 		o.records.drivers[name] = o.tracker.Status(name)
 	}
 	o.unpublished = true
+	return names
 }
 
 func (o *owner) askDrivers() {
-	o.lookAtDrivers()
 	anyDown := false
-	for _, name := range o.brokenDrivers() {
+	for _, name := range o.lookAtDrivers() {
 		anyDown = anyDown || o.records.drivers[name].State != fault.DriverUp
 		o.tracker.Ask(o.ctx, name, time.Now().Add(-answerAge))
 	}

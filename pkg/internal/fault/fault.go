@@ -3,6 +3,8 @@
 package fault
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"fmt"
 	"time"
 )
@@ -51,6 +53,12 @@ type PodUID string
 type Volume struct {
 	Driver string
 	Handle string
+}
+
+// FolderName is the name of the volume's staging folder, as kubelet derives it from the handle.
+func (v Volume) FolderName() string {
+	sum := sha256.Sum256([]byte(v.Handle))
+	return hex.EncodeToString(sum[:])
 }
 
 // UseKind is how a mount reaches a pod.

@@ -8,6 +8,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // breaker stops kill loops. It counts rounds of deletions for each workload or staged volume.
@@ -88,8 +89,7 @@ func (b breaker) shut(r round, now time.Time) (policy.Verdict, bool) {
 	case past.repeatedBy(r) && past.repeats > 0 && r.setting == past.setting:
 		return policy.Verdict{Action: policy.Spare, Reason: policy.NotHelping}, true
 	case past.rounds >= promptRounds:
-		const doublings = 8 // enough to reach maxBackoff
-		pause = min(firstBackoff<<min(past.rounds-promptRounds, doublings), maxBackoff)
+		pause = wake.Doubled(firstBackoff, maxBackoff, past.rounds-promptRounds)
 	case past.repeatedBy(r):
 		pause = firstBackoff
 	}

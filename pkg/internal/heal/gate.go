@@ -30,8 +30,8 @@ func (p *pass) holdUp(w policy.Work, verdict policy.Verdict) {
 
 // gate is the one way to a deletion, a taint or a clear. Work that has begun is asked only about a pause.
 func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
-	if verdict, paused := h.paused(w); paused {
-		return verdict, true
+	if h.paused() {
+		return h.pauseVerdict(w.Kind), true
 	}
 	switch w.Kind {
 	case policy.Replace:
@@ -48,22 +48,26 @@ func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
 }
 
 // paused is the one place that knows of dry run.
-func (h *Healer) paused(w policy.Work) (policy.Verdict, bool) {
-	cfg := h.pass.Config
+func (h *Healer) paused() bool { return h.work.stopping || h.pass.Config.DryRun }
+
+// pauseVerdict says why a paused agent leaves work undone.
+func (h *Healer) pauseVerdict(kind policy.WorkKind) policy.Verdict {
 	if h.work.stopping {
-		return policy.Verdict{Action: policy.Wait, Reason: policy.Restaging}, true
+		return policy.Verdict{Action: policy.Wait, Reason: policy.Restaging}
 	}
-	if !cfg.DryRun {
-		return policy.Verdict{}, false
+	verdict := policy.Verdict{Action: policy.Spare, Reason: policy.DryRun}
+	removal := "it would have been deleted"
+	if h.pass.Config.Method == config.Evict {
+		removal = "it would have been evicted"
 	}
-	intent := "it would have been deleted"
-	if cfg.Method == config.Evict {
-		intent = "it would have been evicted"
+	switch kind {
+	case policy.Replace:
+		verdict.Detail = removal
+	case policy.Restage:
+		verdict.Detail = removal + " with the staged volume's other users, while the node was held"
+	case policy.TearDown:
 	}
-	if w.Kind == policy.Restage {
-		intent += " with the staged volume's other users, while the node was held"
-	}
-	return policy.Verdict{Action: policy.Spare, Reason: policy.DryRun, Detail: intent}, true
+	return verdict
 }
 
 // gateHold lets a hold begin only if it can succeed. The checks that cost a request come last.

@@ -214,8 +214,8 @@ func (h *Healer) Explain(ctx context.Context) []policy.Case {
 	}
 	h.requests.finish()
 	for _, w := range h.pass.plan.Work {
-		if verdict, paused := h.paused(w); paused {
-			h.pass.holdUp(w, verdict)
+		if h.paused() {
+			h.pass.holdUp(w, h.pauseVerdict(w.Kind))
 		}
 	}
 	var all []policy.Case

@@ -220,14 +220,13 @@ func (h *Healer) reportStuck(affected *report.Affected) {
 
 func (h *Healer) whyNotCleared(key fault.PodUID) string {
 	plan, t := h.pass.plan.Teardowns[key], h.work.teardowns[key]
-	verdict, paused := h.paused(policy.Work{})
 	switch {
 	case plan == nil:
 		return ""
 	case plan.Verdict.Action != policy.Clear:
 		return plan.Verdict.String()
-	case paused:
-		return policy.Verdict{Reason: verdict.Reason}.String()
+	case h.paused():
+		return h.pauseVerdict(policy.TearDown).String()
 	case t != nil && t.change.err != nil:
 		return pods.Quote(t.change.err)
 	default:

@@ -8,6 +8,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // requests run beside the healer's goroutine, and hand their results back to it.
@@ -50,8 +51,7 @@ type attempts struct {
 func (a *attempts) due(p *pass) bool { return !a.running && p.passed(a.retryAt) }
 
 func (a *attempts) failed() {
-	const doublings = 10 // enough to reach lastRetry
-	a.retryAt = time.Now().Add(min(firstRetry<<min(a.failures, doublings), lastRetry))
+	a.retryAt = time.Now().Add(wake.Doubled(firstRetry, lastRetry, a.failures))
 	a.failures++
 }
 

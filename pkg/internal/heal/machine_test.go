@@ -27,7 +27,7 @@ func TestTheTransitionsOfARestage(t *testing.T) {
 		"users are left":                          {removing, restageFacts{standing: admitted}, removing},
 		"the last user has gone":                  {removing, restageFacts{standing: admitted, vacant: true}, unmounting},
 		"a pause":                                 {removing, restageFacts{}, plugging},
-		"the deadline":                            {retrying, restageFacts{standing: outOfTime, vacant: true}, plugging},
+		"the deadline":                            {retrying, restageFacts{vacant: true}, plugging},
 		"kubelet still has its turn":              {unmounting, restageFacts{standing: admitted, vacant: true, supply: dead, mayClear: true}, unmounting},
 		"the dead mount stays":                    {unmounting, restageFacts{standing: admitted, vacant: true, supply: dead, overdue: true, mayClear: true}, clearing},
 		"it stays, and may not be cleared":        {unmounting, restageFacts{standing: admitted, vacant: true, supply: dead, overdue: true}, unmounting},

@@ -140,12 +140,9 @@ func (h *Healer) advanceRestages(admittedWork []policy.Work) {
 
 func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
 	p, v := &h.pass, r.volume
-	f := restageFacts{supply: v.Supply, vacant: len(v.Users) == 0 && len(v.Pods) == 0}
-	_, paused := h.paused(policy.Work{})
-	switch {
-	case r.holding() && p.passed(r.hold.deadline):
-		f.standing = outOfTime
-	case r.holding() && v.Verdict.Action == policy.Delete && !paused, !r.holding() && mayBegin:
+	f := restageFacts{supply: v.Supply, vacant: v.Deserted()}
+	mayGoOn := r.holding() && !p.passed(r.hold.deadline) && v.Verdict.Action == policy.Delete && !h.paused()
+	if mayGoOn || mayBegin && !r.holding() {
 		f.standing = admitted
 	}
 	if p.taintCovers(r) && r.phase != following {
@@ -280,7 +277,7 @@ func (h *Healer) stepRestage(r *restage) {
 	// After an agent's work, kubelet may publish the volume without having staged it.
 	// A plug also goes when a bind of the bare directory is unmounted.
 	workedOn := r.phase == done || r.phase == halted || r.phase == failed || v.Condition.Plug && !r.holding()
-	if _, paused := h.paused(policy.Work{}); workedOn && len(v.Pods) > 0 && !paused {
+	if workedOn && len(v.Pods) > 0 && !h.paused() {
 		h.plugIfBare(r)
 	}
 }

@@ -6,10 +6,9 @@ import "github.com/fusewatch/fusewatch/pkg/internal/fault"
 type standing int
 
 const (
-	stopped   standing = iota // the plan or the gate no longer has it
-	admitted                  // it has passed the gate
-	outOfTime                 // the hold's deadline has passed
-	healed                    // kubelet has unstaged the volume, or the driver has repaired it
+	stopped  standing = iota // the plan or the gate no longer has it, or its deadline has passed
+	admitted                 // it has passed the gate
+	healed                   // kubelet has unstaged the volume, or the driver has repaired it
 )
 
 // taintState is what the taint means for one restage.

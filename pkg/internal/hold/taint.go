@@ -2,8 +2,6 @@ package hold
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"encoding/json"
 	"fmt"
 	"regexp"
@@ -42,11 +40,8 @@ func newTaint(deadline time.Time, tags []string) taint {
 	return taint{true, strings.Join(append([]string{strconv.FormatInt(deadline.Unix(), 10)}, tags...), ".")}
 }
 
-// tagOf is how the name of the volume's staging folder begins.
-func tagOf(volume fault.Volume) string {
-	sum := sha256.Sum256([]byte(volume.Handle))
-	return hex.EncodeToString(sum[:2])
-}
+// tagOf lets a person find the volume's staging folder from the taint.
+func tagOf(volume fault.Volume) string { return volume.FolderName()[:4] }
 
 var tagPattern = regexp.MustCompile(`^[0-9a-f]{4}$`)
 

@@ -1,9 +1,7 @@
 package kubelet
 
 import (
-	"crypto/sha256"
 	"encoding/binary"
-	"encoding/hex"
 	"errors"
 	"maps"
 	"os"
@@ -18,8 +16,7 @@ import (
 
 // StagingFolder returns the folder that holds a staged volume's record and its staging directory.
 func (d Dir) StagingFolder(v fault.Volume) string {
-	sum := sha256.Sum256([]byte(v.Handle))
-	return d.join(stagingRoot, v.Driver, hex.EncodeToString(sum[:]))
+	return d.join(stagingRoot, v.Driver, v.FolderName())
 }
 
 // StagingPath returns where a driver is told to stage a volume.

@@ -131,7 +131,7 @@ func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
 			return r.unstagedBy(), true
 		}
 	}
-	return r.unstagedBy(), len(r.Users) == 0 && len(r.Pods) == 0
+	return r.unstagedBy(), r.Deserted()
 }
 
 // judge decides whether to taint the node and delete all of a group's users.

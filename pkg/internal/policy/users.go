@@ -52,6 +52,9 @@ func (r *StagedVolume) UnderWay() bool {
 	return len(r.Users) == 0 || slices.ContainsFunc(r.Users, (*Pod).Terminating)
 }
 
+// Deserted reports whether no pod is known to have or want the volume. Unused is the certainty of that.
+func (r *StagedVolume) Deserted() bool { return len(r.Users) == 0 && len(r.Pods) == 0 }
+
 // waiting reports whether a user is yet to start on the volume.
 func (r *StagedVolume) waiting(pod *Pod) bool {
 	return !pod.Terminating() && (pod.Pending || !pod.Ready && !slices.Contains(r.Pods, pod.Key))
@@ -121,7 +124,7 @@ func (p *planner) findWaitingUsers(r *StagedVolume, thorough bool) {
 			}
 		}
 	}
-	r.Unused = thorough && len(unread) == 0 && len(r.Users) == 0 && len(r.Pods) == 0
+	r.Unused = thorough && len(unread) == 0 && r.Deserted()
 	if blind && len(r.Users) == 0 {
 		r.mayWait = unread
 	}

@@ -100,7 +100,7 @@ func (r *Resolver) Run(ctx context.Context) {
 			if failures++; failures == 1 {
 				r.log.Error("cannot resolve pods through the cache; trying again", "error", err)
 			}
-			again = time.After(min(50*time.Millisecond<<min(failures, 10), 5*time.Second))
+			again = time.After(wake.Doubled(50*time.Millisecond, 5*time.Second, failures))
 		} else if failures, again = 0, nil; anyStale {
 			again = time.After(time.Second)
 		}

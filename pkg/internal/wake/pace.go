@@ -28,6 +28,15 @@ func (p *Pace) Spend(ctx context.Context, work time.Duration) {
 	Sleep(ctx, time.Until(p.paid)-p.Burst*share)
 }
 
+// Doubled returns a first pause doubled some times, up to the longest.
+func Doubled(first, longest time.Duration, times int) time.Duration {
+	pause := first
+	for ; times > 0 && pause < longest; times-- {
+		pause *= 2
+	}
+	return min(pause, longest)
+}
+
 // Sleep returns after d, or when ctx ends.
 func Sleep(ctx context.Context, d time.Duration) {
 	if d <= 0 {

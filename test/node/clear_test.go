@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
@@ -64,6 +65,27 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 			agent.AwaitMetric(0, "fusewatch_restage_failures_total")
 		})
 	}
+}
+
+// A driver's repair on top of the staging path has died too.
+func TestTwoDeadStagingMountsAreClearedInOneHold(t *testing.T) {
+	s := newScene(t)
+	v, wantHolds := s.stage(1), s.countHolds()
+	v.daemon.Kill()
+	onTop := rig.Serve(t, nil, rig.TempDir(t))
+	rig.Check(t, unix.Mount("", v.daemon.Path, "", unix.MS_PRIVATE, ""))
+	rig.Bind(t, onTop.Path, v.daemon.Path)
+	onTop.Kill()
+	agent := s.start(neverScan)
+	v.awaitHold()
+	stop := v.failToUnstage()
+	v.unpublish()
+	agent.AwaitMetric(2, "fusewatch_mount_actions_total", "cleared")
+	v.wantMount(v.daemon.Path, "")
+	stop()
+	rig.TearDown(t, v.daemon.Path)
+	s.awaitRelease()
+	wantHolds(1)
 }
 
 func TestADeadStagingMountWithNoUserIsClearedDuringAHold(t *testing.T) {

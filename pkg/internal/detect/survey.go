@@ -86,9 +86,14 @@ func (s *surveyor) close() {
 	}
 }
 
-func (s *surveyor) survey(ctx context.Context, why occasion) error {
+func (s *surveyor) survey(ctx context.Context, why occasion) (err error) {
 	o, started := s.owner, time.Now()
 	findStagings := o.findStagings.Swap(nil)
+	defer func() {
+		if err != nil {
+			o.findStagings.CompareAndSwap(nil, findStagings) // the next survey counts as the answer
+		}
+	}()
 	if err := s.openControl(); err != nil {
 		return err
 	}

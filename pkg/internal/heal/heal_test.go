@@ -1,6 +1,7 @@
 package heal
 
 import (
+	"fmt"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -98,20 +99,73 @@ func TestEveryKindOfDriverIsHealedInOneRound(t *testing.T) {
 
 func TestAnAgentLeavesAnothersTaintUntilItHasJudgedEveryDeath(t *testing.T) {
 	simulate(t, 0, func(w *world) {
-		w.workload(1, 30*time.Second, w.volume(true))
-		w.begin()
-		w.change(func() { w.runtimeDown = true })
-		w.killAll()
-		w.run(time.Minute, tick, func() bool { return len(w.deletions) == 1 })
-		w.stop(w.agents[0])
-
+		w.abandonHold()
 		w.change(func() { w.probesLag = true })
 		w.start()
 		w.run(5*time.Second, tick, nil)
 		w.expect("the taint to stay", func() bool { return w.node.tainted })
-		w.change(func() { w.probesLag, w.runtimeDown = false, false })
+		w.change(func() { w.troubles = troubles{} })
 		w.run(time.Minute, tick, w.settled)
 		w.expect("the pod healed in that one hold", func() bool { return w.settled() && w.node.holds == 1 && len(w.deletions) == 1 })
+	})
+}
+
+// abandonHold leaves a hold with no agent, whose pod is terminating and whose volume kubelet will fail to unstage.
+func (w *world) abandonHold() *simVolume {
+	v := w.volume(true)
+	w.workload(1, time.Second, v)
+	w.begin()
+	w.change(func() { w.runtimeDown, w.unstageFails = true, true })
+	w.killAll()
+	w.run(time.Minute, tick, func() bool { return len(w.deletions) == 1 })
+	w.stop(w.agents[0])
+	return v
+}
+
+func TestAStagingThatGoesBareBeforeItIsJudgedKeepsAnothersTaint(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.abandonHold()
+		w.change(func() { w.probesLag, w.runtimeDown = true, false })
+		w.start()
+		w.run(5*time.Second, tick, nil)
+		w.change(func() { v.mount, v.blamed, w.probesLag = nil, time.Now(), false })
+		w.run(5*time.Second, tick, nil)
+		w.expect("the taint to stay", func() bool { return w.node.tainted && w.node.holds == 1 })
+	})
+}
+
+func TestAnAgentThatGivesUpTaintingFollowsAnothersHold(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(true)
+		w.workload(1, time.Second, v)
+		w.begin()
+		w.change(func() { w.api = apiTrouble{rate: 1, only: "PATCH /api/v1/nodes", mishap: serverError} })
+		w.killAll()
+		w.run(time.Second, tick, nil)
+		// Another agent has more luck, and goes away in the middle of its hold.
+		w.change(func() {
+			w.node.tainted, w.node.value = true, fmt.Sprint(time.Now().Add(30*time.Second).Unix())
+			w.node.version++
+			w.runtimeDown, v.mount, v.blamed = true, nil, time.Now()
+			w.terminate(w.pods[0])
+		})
+		w.run(2*time.Second, tick, nil)
+		w.change(func() { w.driverDown = true })
+		w.run(2*time.Second, tick, nil)
+		w.change(func() { w.api = apiTrouble{} })
+		w.run(time.Minute, tick, func() bool { return !w.node.tainted })
+		w.expect("a plug before the release", func() bool { return !w.node.tainted && v.mount != nil && v.mount.Plug })
+	})
+}
+
+func TestATaintThatDoesNotStickIsNotWrittenWithoutPause(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.workload(1, time.Second, w.volume(true))
+		w.begin()
+		w.change(func() { w.api = apiTrouble{rate: 1, only: "PATCH /api/v1/nodes", mishap: emptyOK} })
+		w.killAll()
+		w.run(time.Minute, tick, nil)
+		w.expect("about one write a second", func() bool { return w.node.asked > 0 && w.node.asked <= 70 })
 	})
 }
 

@@ -18,6 +18,8 @@ type restage struct {
 	hold   holdRecord
 	// end is the phase that follows plugging, or tainting that is given up.
 	end phase
+	// foreignSeen tells the last value of another agent's that this restage has followed, or has worked under.
+	foreignSeen time.Time
 }
 
 // holdRecord is what has happened in one hold.
@@ -35,7 +37,7 @@ func (r *restage) holding() bool {
 
 func (h *Healer) holding(v *policy.StagedVolume) bool {
 	r := h.work.restages[v.Volume]
-	return r != nil && r.serial == v.Serial && r.holding()
+	return r != nil && r.holding()
 }
 
 // taintCovers reports whether the taint has been read back for this hold, and lately.
@@ -66,10 +68,12 @@ func (h *Healer) coveredByTaint(c *policy.Case) bool {
 
 func (h *Healer) restageOf(s fault.Staging) *restage {
 	r := h.work.restages[s.Volume]
-	if r == nil || r.serial != s.Serial {
-		r = &restage{machine: machine{subject: "restage " + s.Path, phase: idle}, serial: s.Serial}
+	// A hold goes on if the path shows another dead mount, as when one was beneath the first.
+	if r == nil || r.serial != s.Serial && !r.holding() {
+		r = &restage{machine: machine{subject: "restage " + s.Path, phase: idle}}
 		h.work.restages[s.Volume] = r
 	}
+	r.serial = s.Serial
 	return r
 }
 

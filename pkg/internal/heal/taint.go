@@ -15,11 +15,18 @@ import (
 // stagings since another agent wrote the taint, and sees to it that it will be.
 func (h *Healer) judgedForeignTaint() bool {
 	seen := h.pass.taint.Foreign.Seen
+	if seen.IsZero() {
+		return true
+	}
+	if h.pass.Snapshot.StagingsPending {
+		h.polls.foundStagings = time.Time{} // the last dead mount may go before the verdict, and leave no trace
+		return false
+	}
 	if h.polls.foundStagings.Before(seen) {
 		h.Faults.FindStagings(h.pass.taint.Foreign.MayBeFor)
 		h.polls.foundStagings = time.Now().Add(time.Nanosecond) // a survey that began at this very moment may have missed it
 	}
-	return seen.IsZero() || h.seenSince(h.polls.foundStagings) && !h.pass.Snapshot.StagingsPending
+	return h.seenSince(h.polls.foundStagings)
 }
 
 // followForeignTaint takes up the broken stagings that another agent's taint may be for.
@@ -30,7 +37,12 @@ func (h *Healer) followForeignTaint() {
 	}
 	for _, s := range h.pass.Snapshot.Stagings {
 		r := h.restageOf(s)
-		if atRest := r.phase == idle || r.phase == halted || r.phase == failed; atRest && r.entered.Before(foreign.Seen) && foreign.MayBeFor(s.Volume) {
+		// Tainting may yet be given up, and the other agent's hold must be followed then.
+		if r.phase == tainting || r.foreignSeen.Equal(foreign.Seen) || !foreign.MayBeFor(s.Volume) {
+			continue
+		}
+		r.foreignSeen = foreign.Seen
+		if r.phase == idle || r.phase == halted || r.phase == failed {
 			h.enter(&r.machine, following)
 		}
 	}

@@ -26,6 +26,7 @@ type simNode struct {
 	value    string
 	version  int
 	holds    int
+	asked    int // writes that were sent, whatever came of them
 	watchers []wake.Signal
 }
 
@@ -104,6 +105,9 @@ func (a *simAgent) RoundTrip(sent *http.Request) (*http.Response, error) {
 		what = unreachable
 	} else {
 		a.checkRemovalSent(r)
+	}
+	if sent.Method == http.MethodPatch && strings.Contains(sent.URL.Path, "/nodes/") {
+		a.node.asked++
 	}
 	a.mu.Unlock()
 	watch := r.URL.Query().Has("watch")

@@ -6,6 +6,7 @@ package hold
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
 	"sync/atomic"
@@ -196,7 +197,7 @@ func (h *Holder) pause(err error, busy, inDoubt bool, idleRetry time.Duration) (
 	switch {
 	case err != nil && !busy && !inDoubt:
 		return idleRetry, true
-	case pods.Refused(err), apierrors.IsNotFound(err):
+	case pods.Refused(err), apierrors.IsNotFound(err), errors.Is(err, errNotKept):
 		return refusalPause, true
 	case err != nil:
 		return retryPause, true

@@ -22,7 +22,7 @@ type Status struct {
 	taint   taint
 	read    time.Time // when the last reading was asked for
 	seen    time.Time // when this value was first read
-	written time.Time // a time before this value was written
+	written time.Time // a time before this agent last wrote a value; zero if it has not since the taint went on
 }
 
 // Foreign is a value of the taint that this agent did not write. It is zero if there is none.
@@ -45,8 +45,8 @@ func (f Foreign) WorkDeadline() time.Time { return f.Deadline.Add(-deadlineSlack
 // On reports whether the taint was on the Node.
 func (s Status) On() bool { return s.taint.on }
 
-// Covers reports whether pods may be deleted for work on a volume. The value must
-// be newer than the work. A release that any agent decided on earlier then fails, however late it arrives.
+// Covers reports whether pods may be deleted for work on a volume. This agent must have changed the value since the work
+// began. Any other then knows of the work, and a release that was decided on earlier fails, however late it arrives.
 func (s Status) Covers(volume fault.Volume, began, now time.Time) bool {
 	return s.taint.mayBeFor(volume) && !s.written.Before(began) && s.ReadSince(now.Add(-staleAfter))
 }
@@ -98,8 +98,10 @@ func (s *state) observe(t taint, sent, now time.Time) {
 	if !status.On() {
 		status.Since = now
 	}
-	status.taint, status.seen, status.written, status.Deadline = t, now, lastRead, t.deadline(now)
-	if _, own := s.own[t]; !own {
+	status.taint, status.seen, status.Deadline = t, now, t.deadline(now)
+	if _, own := s.own[t]; own {
+		status.written = lastRead
+	} else {
 		status.Foreign = Foreign{now, status.Deadline, t}
 	}
 }

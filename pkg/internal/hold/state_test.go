@@ -90,6 +90,21 @@ func TestTheTaintCoversWorkOnlyOnceANewValueHasBeenReadBack(t *testing.T) {
 	}
 }
 
+func TestEachOfTwoAgentsWritesAValueOfItsOwn(t *testing.T) {
+	s := newState()
+	s.need(0)
+	s.read(taint{}, 1)
+	theirs := newTaint(at(100), []string{tagOf(volume)})
+	if s.read(theirs, 2); s.status.Covers(volume, at(0), at(2)) || s.next(at(2)) == theirs {
+		t.Error("the work goes on under a value whose writer does not know of it, and may take it off")
+	}
+	s.write(3)
+	theirs = newTaint(at(102), []string{tagOf(volume)})
+	if s.read(theirs, 4); !s.status.Covers(volume, at(0), at(4)) || s.next(at(4)) != theirs {
+		t.Error("the agents would take turns to write for ever")
+	}
+}
+
 func TestALostTaintIsPutBackAfterAnotherLook(t *testing.T) {
 	s := newState()
 	s.need(0)

@@ -8,7 +8,7 @@ const (
 	window = 30 * time.Minute
 
 	requestTimeout = 5 * time.Second
-	// A failed request is tried again after retryPause, and a denied one after refusalPause.
+	// A failed request is tried again after retryPause, and one that is denied or has no effect after refusalPause.
 	retryPause   = 500 * time.Millisecond
 	refusalPause = 5 * time.Second
 	// While the taint is on or wanted, the Node is read every checkPause. No pod is deleted on a reading older than staleAfter.

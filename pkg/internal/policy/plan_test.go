@@ -293,3 +293,16 @@ func TestAMounterIsLockedOutUntilItsSuccessorIsBound(t *testing.T) {
 		}
 	}
 }
+
+// The other agent may have written the same value, and this one would take that off.
+func TestTaintingGoesOnIfAnotherAgentHasDeletedTheUsers(t *testing.T) {
+	for stage, want := range map[Stage]Action{NotBegun: Wait, Tainting: Delete} {
+		n := newNode(time.Second)
+		n.stage(fault.DeadShared)
+		n.user("a", Pod{Owner: set, Deadline: death.Add(time.Minute)}, fault.Dead)
+		n.Progress[staged] = Progress{Stage: stage}
+		if got := n.Plan().StagedVolumes[staged].Verdict; got.Action != want {
+			t.Errorf("at stage %d the verdict is %+v, want %s", stage, got, want)
+		}
+	}
+}

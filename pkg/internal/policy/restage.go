@@ -101,9 +101,7 @@ func (p *planner) need(g *group) (Verdict, bool) {
 		}
 	}
 	for _, r := range g.volumes {
-		// A user went for another of its volumes, so its replacement is on the way.
-		removed := slices.ContainsFunc(r.Users, func(pod *Pod) bool { return pod.Terminating() && p.Removed(pod.Key) })
-		if stage := p.Progress[r.Volume].Stage; removed && !anyWorking && (stage == NotBegun || stage == Tainting) {
+		if !anyWorking && p.replacementsAreComing(r) {
 			return wait, true
 		}
 		by, blocks := p.blocksBy(r, anyWorking)
@@ -115,6 +113,18 @@ func (p *planner) need(g *group) (Verdict, bool) {
 		}
 	}
 	return wait, false
+}
+
+// replacementsAreComing reports whether users have been deleted before this agent's hold has begun.
+func (p *planner) replacementsAreComing(r *StagedVolume) bool {
+	switch p.Progress[r.Volume].Stage {
+	case NotBegun: // for another of their volumes
+		return slices.ContainsFunc(r.Users, func(pod *Pod) bool { return pod.Terminating() && p.Removed(pod.Key) })
+	case Tainting: // or by another agent, whose taint was on sooner
+		return r.UnderWay()
+	default:
+		return false
+	}
 }
 
 // blocksBy returns from when a dead staging mount counts as blocking a Pending pod or, if no pod wants it, kubelet.

@@ -117,6 +117,8 @@ func containerRepaired(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Repairing)
 	pod := s.Deployment(1, rig.Using(rig.Claim(volume), propagated)).AwaitWorking(nil, volume)[0]
 	s.Kill(t, s.Node, volume)
+	// A repair that comes before the agent has looked leaves it nothing to tell.
+	rig.Eventually(t, "the agent to wait for the driver", func() bool { return len(agentLog(s, pod.Name)) > 0 })
 	repair(s, volume, hostPath(pod, volume), "")
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountRepaired")
 

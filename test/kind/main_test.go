@@ -41,7 +41,9 @@ func together(t *testing.T, all scenarios) {
 		i++
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			scenario(t, cluster.NewScene(t, node))
+			s := cluster.NewScene(t, node)
+			showLogOnFailure(t, s, s.Namespace+"/")
+			scenario(t, s)
 		})
 	}
 }
@@ -96,13 +98,25 @@ func wholeNode(t *testing.T, node string) (s *rig.Scene) {
 		t.Logf("had %s for %v", node, time.Since(began).Round(time.Second))
 	})
 	s = cluster.NewScene(t, node)
+	showLogOnFailure(t, s, "")
+	return s
+}
+
+// agentLog returns the lines of the agent's log that contain a text.
+func agentLog(s *rig.Scene, text string) []string {
+	s.T.Helper()
+	log, _, _ := rig.Try("", "kubectl", "--kubeconfig", s.Kubeconfig, "-n", "fusewatch", "logs", s.Agent(s.T, s.Node).Name)
+	return slices.DeleteFunc(slices.Collect(strings.Lines(log)), func(line string) bool { return !strings.Contains(line, text) })
+}
+
+// showLogOnFailure is needed because later tests replace the agent's pod, and its log goes with that.
+func showLogOnFailure(t *testing.T, s *rig.Scene, text string) {
 	t.Cleanup(func() {
 		if t.Failed() {
-			log, _, _ := rig.Try("", "kubectl", "--kubeconfig", s.Kubeconfig, "-n", "fusewatch", "logs", "--tail=40", s.Agent(t, node).Name)
-			t.Logf("the agent's log ends:\n%s", log)
+			lines := agentLog(s, text)
+			t.Logf("the agent's log ends:\n%s", strings.Join(lines[max(0, len(lines)-40):], ""))
 		}
 	})
-	return s
 }
 
 // killAndHeal checks that a death is healed, and returns the pods that it cost.

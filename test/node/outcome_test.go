@@ -3,6 +3,7 @@
 package node
 
 import (
+	"syscall"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -98,4 +99,20 @@ func TestARestageThatRunsOutIsAWarningAndAnAlertAndHealsNothing(t *testing.T) {
 	s.warned(ownerOf(stuck), "FuseRestageFailed")
 	agent.AwaitMetric(1, "fusewatch_restage_failures_total")
 	prometheus.AwaitAlert(alert)
+}
+
+func TestADriversRepairIsToldThoughTheNewDaemonIsSlowToAnswer(t *testing.T) {
+	s := newScene(t)
+	pod := s.Pod()
+	daemon := s.serveData(pod)
+	agent := s.start(neverScan, "--probe-timeout=1m", s.configFlag("driverSettings: {"+rig.Direct+": {wait: 10m}}"))
+	daemon.Kill()
+	agent.AwaitMetric(1, "fusewatch_pods_affected", "DriverRepair")
+
+	repaired := rig.Serve(t, []string{"-late-init"}, daemon.Path)
+	s.settle()
+	s.ignored(pod)
+	repaired.Signal(syscall.SIGUSR1)
+	s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountRepaired")
+	s.untouched(pod)
 }

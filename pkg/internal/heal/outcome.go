@@ -63,7 +63,7 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	if in.clearSince.IsZero() {
 		in.clearSince = h.pass.Now
 	}
-	if !h.seenSince(in.clearSince.Add(settleTime)) {
+	if !h.seenSince(in.clearSince.Add(settleTime)) || h.awaitsFirstProbe(in.Pod) {
 		return false
 	}
 	ownFault := in.Faults[0].Where != fault.AtStaging && in.Faults[0].Kind != fault.HostPath
@@ -77,6 +77,13 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 		h.end(in, report.Repaired, in.clearSince, "its driver has repaired the host's path; without hostPID the agent cannot see whether that reached the container")
 	}
 	return true
+}
+
+// awaitsFirstProbe reports whether a pod has a mount whose daemon has neither answered nor run out of time yet.
+func (h *Healer) awaitsFirstProbe(pod *policy.Pod) bool {
+	return slices.ContainsFunc(h.pass.Snapshot.Connections, func(c *fault.Connection) bool {
+		return c.State == fault.Unprobed && slices.ContainsFunc(c.Uses, func(use fault.Use) bool { return use.Pod == pod.Key })
+	})
 }
 
 // matchReplacements pairs each removed pod with a newer pod of its workload.

@@ -158,6 +158,43 @@ func TestAnAgentThatGivesUpTaintingFollowsAnothersHold(t *testing.T) {
 	})
 }
 
+func TestAHoldThatEndsEarlyOutlastsAnotherAgentsDeletion(t *testing.T) {
+	for name, overlap := range map[string]bool{"which runs beside it": true, "which has gone": false} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, 0, func(w *world) {
+				w.workload(1, time.Second, w.volume(true))
+				w.begin()
+				w.change(func() { w.api = apiTrouble{rate: 1, only: "DELETE", mishap: lateCommit, sparesTrials: true} })
+				w.killAll()
+				w.run(time.Second, tick, nil)
+				if w.change(func() { w.driverDown = true }); !overlap {
+					w.stop(w.agents[0])
+				}
+				w.start()
+				w.run(lateCommitTime+time.Second, tick, nil)
+				w.expect("the late deletion, and then the release", func() bool { return len(w.deletions) == 1 && !w.node.tainted })
+			})
+		})
+	}
+}
+
+// The daemon can die again before the deletion is committed.
+func TestAHoldOutlastsADeletionThoughTheDriverHasRepairedTheVolume(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(true)
+		w.workload(1, time.Second, v)
+		w.begin()
+		w.change(func() { w.api = apiTrouble{rate: 1, only: "DELETE", mishap: lateCommit, sparesTrials: true} })
+		w.killAll()
+		w.run(time.Second, tick, nil)
+		w.change(func() { w.repair(w.pods[0], v, true) })
+		w.run(requestTimeout-2*time.Second, tick, nil)
+		w.expect("the taint to stay", func() bool { return len(w.deletions) == 0 && w.node.tainted })
+		w.run(lateCommitTime, tick, nil)
+		w.expect("the late deletion, and then the release", func() bool { return len(w.deletions) == 1 && !w.node.tainted })
+	})
+}
+
 func TestATaintThatDoesNotStickIsNotWrittenWithoutPause(t *testing.T) {
 	simulate(t, 0, func(w *world) {
 		w.workload(1, time.Second, w.volume(true))

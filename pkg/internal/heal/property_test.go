@@ -121,6 +121,8 @@ func (w *world) disturb() {
 			p.update()
 		case n < 15 && len(w.unplaced) > 0 && !w.informerLags:
 			w.placeNext() // the scheduler had chosen the node before it saw the taint
+		case n < 16:
+			w.api = apiTrouble{rate: 0.7, only: "/pods/", mishap: lateCommit, sparesTrials: true}
 		case n < 19:
 			only := []string{"", "", "/nodes", "/pods/", "/persistent"}[w.random.IntN(5)]
 			w.api = apiTrouble{rate: []float64{0, 0, 0, 0.3, 1}[w.random.IntN(5)], only: only, mishap: mishap(w.random.IntN(2) * w.random.IntN(int(mishaps)))}
@@ -175,7 +177,7 @@ func (w *world) repair(p *simPod, v *simVolume, inContainers bool) {
 		return
 	}
 	if v.staged {
-		v.mount, v.blamed = fresh, time.Time{}
+		v.mount, v.blamed, v.repaired = fresh, time.Time{}, time.Now()
 	}
 	for _, user := range w.users(v) {
 		if t := user.targets[v]; t != nil && t.conn == broken {
@@ -255,7 +257,10 @@ func (w *world) checkRemoval(p *simPod, r *request) {
 	if (p.excluded() || p.Owner.Kind == "" || p.Finished || p.Terminating()) && !mayHaveChanged {
 		w.t.Errorf("%v: a spared, finished or terminating pod was deleted: %+v", time.Now(), p.Pod)
 	}
-	if !w.node.tainted && slices.ContainsFunc(r.needsTaint, (*simVolume).broken) {
+	// An agent that finds a volume repaired ends another's hold, and cannot know of that one's requests.
+	anotherAgent := len(w.agents) != 1 || !w.lastStop.Before(r.sent)
+	unguarded := func(v *simVolume) bool { return v.broken() && (!anotherAgent || v.repaired.Before(r.sent)) }
+	if !w.node.tainted && slices.ContainsFunc(r.needsTaint, unguarded) {
 		w.t.Errorf("%v: %s uses a broken staged volume, and was deleted with no taint on", time.Now(), p.Name)
 	}
 }

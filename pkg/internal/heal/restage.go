@@ -164,7 +164,8 @@ func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
 		f.kubeletDone = h.kubeletDone(r)
 	case plugging:
 		f.overdue = p.passed(r.entered.Add(plugTime))
-		f.safeToRelease = h.lookedAfterChange(&r.machine) && !h.needsPlug(r) && !slices.ContainsFunc(v.Users, h.removalPending)
+		deletionPending := slices.ContainsFunc(v.Users, h.removalPending) || h.foreignRemovalMayArrive(r)
+		f.safeToRelease = h.lookedAfterChange(&r.machine) && !h.needsPlug(r) && !deletionPending
 	}
 	return f
 }

@@ -69,7 +69,7 @@ func (h *Healer) steerTaint() {
 	case len(need.Volumes) > 0:
 		h.seenSince(h.pass.taint.Lost)
 		h.Holder.Hold(need)
-	case leave:
+	case leave, h.stagedRemovalPending():
 		h.Holder.Leave()
 	default:
 		h.Holder.Release(h.pass.taint)
@@ -81,12 +81,39 @@ func (h *Healer) mayBeHeldByAnother(r *restage) bool {
 	if !foreign.MayBeFor(v.Volume) || h.pass.passed(foreign.Deadline) {
 		return false
 	}
+	if !r.foreignSeen.Equal(foreign.Seen) {
+		h.recheckEvery(driverPoll)
+		return true // the next pass follows it
+	}
 	if r.phase == done && foreign.Seen.Before(r.entered) || h.work.stopping || h.lockedOut(v) {
 		return false
 	}
 	h.recheckEvery(driverPoll)
 	// No agent begins a hold for a volume that the plan spares.
 	return foreign.Names(v.Volume) || v.UnderWay() || v.Verdict.Action != policy.Spare
+}
+
+// stagedRemovalPending keeps the taint on after a driver's own repair: the volume can break again before the deletion arrives.
+func (h *Healer) stagedRemovalPending() bool {
+	if !h.pass.taint.On() || h.work.stopping {
+		return false
+	}
+	for key, r := range h.work.removals {
+		if pod := h.Pods.Get(key); len(r.of.Stagings) > 0 && pod != nil && h.removalPending(pod) {
+			return true
+		}
+	}
+	return false
+}
+
+// foreignRemovalMayArrive is for a hold that is ending early. Another agent may have got no answer to a deletion,
+// even of a user that this one does not know yet. It sends none that could commit after its deadline. An uninstall cannot wait.
+func (h *Healer) foreignRemovalMayArrive(r *restage) bool {
+	p, foreign := &h.pass, h.pass.taint.Foreign
+	if !foreign.MayBeFor(r.volume.Volume) || h.work.stopping {
+		return false
+	}
+	return !p.passed(foreign.Deadline) && !p.passed(r.entered.Add(lateCommitTime))
 }
 
 // handOver is for an agent that has been told to stop. In an upgrade or a restart,

@@ -69,7 +69,7 @@ func (w *world) start() {
 
 func (w *world) stop(a *simAgent) {
 	a.end()
-	w.change(func() { w.lastBlind = time.Now() })
+	w.change(func() { w.lastBlind, w.lastStop = time.Now(), time.Now() })
 	w.change(func() { w.agents = slices.DeleteFunc(w.agents, func(other *simAgent) bool { return other == a }) })
 }
 
@@ -232,7 +232,8 @@ func addTarget(s *fault.Snapshot, p *simPod, v *simVolume, t *target) {
 	}
 }
 
-// Change holds the properties of every clear. Unlike the real helper, it does not check for itself, but fails the test.
+// Change holds the properties of every clear. Like the real helper, it changes only the device that it is given.
+// Where the real one would refuse that device as live, it fails the test.
 func (a *simAgent) Change(_ context.Context, change fault.MountChange) (changed bool, err error) {
 	time.Sleep(5 * time.Millisecond)
 	a.mu.Lock()
@@ -277,6 +278,8 @@ func (w *world) changeStaging(v *simVolume, change fault.MountChange) bool {
 
 func (w *world) changeTarget(p *simPod, v *simVolume, t *target, change fault.MountChange) bool {
 	switch {
+	case p.container == nil && change.Action == fault.Clear && t.conn != nil && t.conn.Device != change.Device:
+		return false // the driver has repaired it since the decision
 	case p.container != nil, t.conn != nil && !t.conn.dead() && change.Action == fault.Clear:
 		w.t.Errorf("%v: a mount of %s was changed, though live or in use", time.Now(), p.Name)
 	case change.Action == fault.PlugTarget && t.conn == nil && !t.bareBind && !t.plug:

@@ -40,6 +40,8 @@ type world struct {
 	driverStarted time.Time
 	// lastBlind is when an agent was last stopped, or cut off from the API server.
 	lastBlind time.Time
+	// lastStop is when an agent was last stopped.
+	lastStop time.Time
 
 	deletions []time.Time
 	events    []simEvent
@@ -86,7 +88,8 @@ type simVolume struct {
 	tried      time.Time
 	stagings   int
 	// blamed is when the agent deleted a user or cleared the path, while the volume has been broken since.
-	blamed time.Time
+	blamed   time.Time
+	repaired time.Time // by its driver
 }
 
 func (v *simVolume) has(q quirk) bool { return slices.Contains(v.quirks, q) }

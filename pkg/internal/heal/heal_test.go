@@ -6,6 +6,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
@@ -192,6 +193,22 @@ func TestAHoldOutlastsADeletionThoughTheDriverHasRepairedTheVolume(t *testing.T)
 		w.expect("the taint to stay", func() bool { return len(w.deletions) == 0 && w.node.tainted })
 		w.run(lateCommitTime, tick, nil)
 		w.expect("the late deletion, and then the release", func() bool { return len(w.deletions) == 1 && !w.node.tainted })
+	})
+}
+
+func TestARepairIsToldThoughItReachesTheContainerBeforeTheClaimIsRead(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(false)
+		w.cfg.DriverSettings[v.Driver] = config.Driver{Wait: time.Minute}
+		w.workload(1, time.Second, v)
+		w.begin()
+		w.change(func() { w.api = apiTrouble{rate: 1, only: "/persistent", mishap: noAnswer} })
+		w.killAll()
+		w.change(func() { w.repair(w.pods[0], v, false) })
+		w.run(time.Second, tick, nil)
+		w.change(func() { w.pods[0].container[v] = w.pods[0].targets[v].conn })
+		w.run(5*time.Second, tick, nil)
+		w.expect("the repair to be told", func() bool { return w.saw("FuseMountRepaired") && len(w.deletions) == 0 })
 	})
 }
 

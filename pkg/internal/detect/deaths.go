@@ -5,14 +5,8 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
-	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
-	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
-
-// probeCandidates is how many of a connection's mounts a probe tries, in case some cannot be reached.
-const probeCandidates = 3
 
 // tornDown takes eBPF's event.
 func (o *owner) tornDown(teardown trigger.Teardown) {
@@ -83,79 +77,4 @@ func (o *owner) confirm(ended []*conn) {
 			published = time.Now()
 		}
 	}
-}
-
-// probeEnded runs in the agent itself, since a probe of an ended connection
-// cannot block. A path that leads through another FUSE mount can, and is left to the helper.
-func (o *owner) probeEnded(c *conn) {
-	if c.site == nil {
-		return
-	}
-	m := c.site.mounts[0]
-	if m.Entry != m.Path {
-		o.probeInHelper(c)
-		return
-	}
-	clone, err := probe.Open(m)
-	if err != nil {
-		o.probeInHelper(c)
-		return
-	}
-	// The clone pins the device number: unless the handle is stale, it is of this connection.
-	if c.handle.Status() != probe.Gone {
-		o.record(c, m, clone.AskEnded())
-	}
-	// Closing a clone waits for every processor to pass through the scheduler.
-	o.tasks.Go(func() {
-		o.discarding.Lock()
-		defer o.discarding.Unlock()
-		clone.Close()
-	})
-}
-
-func (o *owner) record(c *conn, m mounts.Mount, result probe.Result) {
-	if o.records.probed(c, probed{result, m.Path, o.watch.Version(), o.opts.ProbeTimeout}) {
-		o.unpublished = true
-	}
-}
-
-// probeInHelper starts a probe that may block, unless one is outstanding.
-func (o *owner) probeInHelper(c *conn) {
-	if c.probing || c.site == nil {
-		return
-	}
-	c.probing = true
-	candidates, version := c.site.mounts[:min(probeCandidates, len(c.site.mounts))], o.records.layout.version
-	o.tasks.Go(func() {
-		m, result := o.askHelper(c, candidates)
-		if result.Outcome == probe.Failed && c.handle.Status() == probe.Up {
-			wake.Sleep(o.ctx, dyingTime)
-		}
-		if o.ctx.Err() != nil {
-			return
-		}
-		o.post(func() {
-			defer func() { c.probing = false }()
-			if result.Outcome == probe.Failed && c.end == nil && c.handle.Status() == probe.Ended {
-				o.sweep(fault.Scan)
-			}
-			switch {
-			case result.Outcome == probe.Unreachable && o.watch.Version() != version:
-				o.Resurvey() // the mount has moved
-			case result.Outcome == probe.Answered || c.handle.Status() != probe.Gone:
-				o.record(c, m, result)
-			}
-		})
-	})
-}
-
-func (o *owner) askHelper(c *conn, candidates []mounts.Mount) (mounts.Mount, probe.Result) {
-	var result probe.Result
-	for _, m := range candidates {
-		late := func() { o.post(func() { o.record(c, m, probe.Result{Outcome: probe.Late}) }) }
-		if result = o.helper.Probe(o.ctx, m, late); result.Outcome != probe.Unreachable {
-			return m, result
-		}
-	}
-	return candidates[0], result
 }

@@ -1,0 +1,32 @@
+package cli
+
+import (
+	"strings"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+func triggerResults(health fault.Health) []triggerResult {
+	results := []triggerResult{}
+	for _, t := range health.Triggers {
+		results = append(results, triggerResult{t.Name, t.Live, t.Hook, t.Reason, advice(t, health)})
+	}
+	return results
+}
+
+func advice(t fault.TriggerStatus, health fault.Health) string {
+	switch {
+	case t.Live:
+		return ""
+	case !health.FUSE:
+		return "Nothing to do: it starts with the first FUSE mount."
+	case t.Name == fault.EBPF && health.Live(fault.Fanotify):
+		return "fanotify stands in for it, so only the cause of a death is missing. eBPF needs a privileged container, and Linux 5.8 or later with BTF that allows tracing programs."
+	case t.Name == fault.EBPF:
+		return "Until it works, deaths wait for the scan. It needs a privileged container, and Linux 5.8 or later with BTF that allows tracing programs."
+	case strings.Contains(t.Reason, "hostPID"):
+		return "Set hostPID: true on the pod."
+	default:
+		return "It needs a privileged container, and Linux 5.13 or later with CONFIG_FANOTIFY."
+	}
+}

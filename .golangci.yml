@@ -13,7 +13,7 @@ linters:
     depguard:
       rules:
         fault:
-          files: ["**/pkg/internal/{fault,wake}/*.go"]
+          files: ["**/pkg/internal/{fault,profile,wake}/*.go"]
           allow: [$gostd]
         kernel-wing:
           files:
@@ -29,6 +29,7 @@ linters:
             - github.com/fusewatch/fusewatch/pkg/internal/kubelet
             - github.com/fusewatch/fusewatch/pkg/internal/mounts
             - github.com/fusewatch/fusewatch/pkg/internal/probe
+            - github.com/fusewatch/fusewatch/pkg/internal/profile
             - github.com/fusewatch/fusewatch/pkg/internal/trigger
             - github.com/fusewatch/fusewatch/pkg/internal/wake
         cluster-wing:
@@ -56,6 +57,7 @@ linters:
             - cmp
             - fmt
             - maps
+            - path
             - slices
             - strings
             - time
@@ -63,6 +65,7 @@ linters:
             - k8s.io/apimachinery/pkg/runtime/schema
             - github.com/fusewatch/fusewatch/pkg/internal/config
             - github.com/fusewatch/fusewatch/pkg/internal/fault
+            - github.com/fusewatch/fusewatch/pkg/internal/profile
         the-agent-stays-small:
           files: ["**/pkg/**/*.go", "**/cmd/**/*.go", "!$test"]
           deny:

@@ -16,7 +16,7 @@ groups:
           summary: "Pods on {{ $labels.instance }} have a dead FUSE mount that fusewatch will not heal"
           runbook: docs/monitoring.md#fusewatchneedsperson
       - alert: FusewatchLongHang
-        expr: sum by (instance, driver) (fusewatch_connections{state=~"hung|failing|unknown"}) > 0
+        expr: sum by (instance, driver) (fusewatch_connections_unsteady) > 0
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -21,6 +21,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
@@ -70,7 +71,11 @@ func (c *checker) prepare() (err error) {
 	if c.config, c.refused = config.Load(c.flags.config, false); c.refused != nil {
 		c.notes = append(c.notes, "There are no verdicts, since the configuration is refused: "+c.refused.Error()+".")
 	}
-	opts.Everything = true
+	profiles := profile.BuiltIn()
+	if c.refused == nil {
+		profiles = c.config.Current().DriverSettings
+	}
+	opts.Everything, opts.Profiles = true, func() profile.Table { return profiles }
 	opts.KubeletDir, err = detect.Preflight(c.flags.kubeletDir)
 	if errors.Is(err, detect.ErrNoKubelet) && c.flags.kubeletDir == defaultKubeletDir && os.Getenv("POD_UID") == "" {
 		opts.KubeletDir = defaultKubeletDir

@@ -76,6 +76,11 @@ func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []strin
 		for _, use := range c.Uses {
 			one.Pods, one.Volumes = addPod(one.Pods, use.Pod), append(one.Volumes, use.Name)
 		}
+		for _, pod := range c.HostUsers {
+			if c.ServesOnlyHostPaths() {
+				one.Pods = addPod(one.Pods, pod)
+			}
+		}
 		for _, pod := range inContainers[c.ID] {
 			if len(c.Paths) == 0 {
 				one.Pods = addPod(one.Pods, pod)

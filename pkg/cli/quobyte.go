@@ -15,6 +15,7 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/detect"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 	"github.com/fusewatch/fusewatch/pkg/internal/quobyte"
 )
 
@@ -44,7 +45,7 @@ func runMonitor(ctx context.Context, flags quobyte.Flags, log *slog.Logger) erro
 	// The sidecar may only delete pods: it can neither taint its node, change its mounts nor mark a Job's pod.
 	cfg := config.Default()
 	cfg.Drivers.Include, cfg.Restage, cfg.ClearDeadMounts = []string{flags.Driver}, false, false
-	cfg.DriverSettings[flags.Driver] = config.Driver{NoHold: true}
+	cfg.DriverSettings[flags.Driver] = profile.Profile{NoHold: true}
 	cfg.OwnerKinds = slices.DeleteFunc(cfg.OwnerKinds, func(kind schema.GroupKind) bool { return kind == config.JobKind })
 	return runAgent(ctx, agent{
 		flags: node, detection: detection, config: config.Fixed(cfg), address: flags.ListenAddress, parallel: flags.ParallelKills,

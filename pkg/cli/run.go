@@ -23,6 +23,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 	"github.com/fusewatch/fusewatch/pkg/internal/hostmount"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
@@ -98,6 +99,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	if err != nil {
 		return err
 	}
+	a.detection.Profiles = func() profile.Table { return a.config.Current().DriverSettings }
 	detector, err := detect.New(a.detection)
 	if err != nil {
 		return err
@@ -105,7 +107,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	tuneRuntime()
 	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(api.events, node, log)
 	healer := heal.New(heal.Options{
-		Faults: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
+		Faults: detector, Connections: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
 		Mounts: hostmount.Changer{Dir: a.detection.KubeletDir}, Log: log, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
 	})
 	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,

@@ -7,6 +7,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 // Method is how pods are removed.
@@ -23,6 +25,7 @@ type Config struct {
 	DryRun          bool
 	Method          Method
 	MaxGracePeriod  time.Duration // zero for no cap
+	AbortHungAfter  time.Duration // zero for never
 	Restage         bool
 	ClearDeadMounts bool
 	SpareLocalData  bool
@@ -30,7 +33,8 @@ type Config struct {
 	Namespaces      Filter
 	PodSelector     labels.Selector
 	OwnerKinds      []schema.GroupKind
-	DriverSettings  map[string]Driver
+	HostPaths       []string // clean and absolute
+	DriverSettings  profile.Table
 }
 
 // Filter passes the names in Include, or all if that is empty, except those in Exclude.
@@ -39,14 +43,6 @@ type Filter struct{ Include, Exclude []string }
 // Passes reports whether a name is to be acted on.
 func (f Filter) Passes(name string) bool {
 	return (len(f.Include) == 0 || slices.Contains(f.Include, name)) && !slices.Contains(f.Exclude, name)
-}
-
-// Driver is how one driver's volumes are healed.
-type Driver struct {
-	Wait time.Duration // for the driver's own repair
-	// Remembers is built in: until an unstage succeeds, the driver answers a stage with OK and mounts nothing.
-	Remembers bool
-	NoHold    bool // the driver restores a dead staging mount for new pods
 }
 
 // JobKind is the one owner kind that must also tolerate disruptions.
@@ -63,13 +59,6 @@ func Default() *Config {
 			{Group: "apps", Kind: "ReplicaSet"}, {Kind: "ReplicationController"},
 			{Group: "apps", Kind: "StatefulSet"}, {Group: "apps", Kind: "DaemonSet"}, JobKind,
 		},
-		// docs/drivers.md gives the reason for each.
-		DriverSettings: map[string]Driver{
-			"csi.juicefs.com":      {Wait: 30 * time.Second},
-			"fuse.csi.fluid.io":    {Wait: 15 * time.Second},
-			"seaweedfs-csi-driver": {Wait: 45 * time.Second, Remembers: true},
-			"cvmfs.csi.cern.ch":    {Wait: 45 * time.Second},
-			"cephfs.csi.ceph.com":  {NoHold: true},
-		},
+		DriverSettings: profile.BuiltIn(),
 	}
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -63,11 +64,10 @@ func (c *Config) keys() keys {
 		"drivers":         filter(&c.Drivers, checkDriver),
 		"namespaces":      filter(&c.Namespaces, validation.IsDNS1123Label),
 		"ownerKinds":      c.parseOwnerKinds,
-		"driverSettings":  func(v value) error { return v.entries(c.parseDriver) },
-		"method": func(v value) error {
-			c.Method = Method(v.node.Value)
-			return v.oneOf(string(Delete), string(Evict))
-		},
+		"driverSettings":  c.parseDriverSettings,
+		"hostPaths":       c.parseHostPaths,
+		"abortHungAfter":  duration(&c.AbortHungAfter, time.Second),
+		"method":          choice(&c.Method, Delete, Evict),
 		"podSelector": func(v value) (err error) {
 			if c.PodSelector, err = labels.Parse(v.node.Value); err != nil || v.node.Kind != yaml.ScalarNode {
 				return v.want(`a label selector in one string, such as "tier=web,!batch"`)
@@ -79,16 +79,15 @@ func (c *Config) keys() keys {
 
 func checkDriver(name string) []string { return validation.IsDNS1123Subdomain(strings.ToLower(name)) }
 
-func (c *Config) parseDriver(name string, v value) error {
-	if len(checkDriver(strings.ReplaceAll(name, "/", "."))) > 0 {
-		return v.fail("not a driver's name")
-	}
-	driver := c.DriverSettings[name]
-	hold := !driver.NoHold
-	err := v.fields(keys{"wait": duration(&driver.Wait, 0), "hold": boolean(&hold)})
-	driver.NoHold = !hold
-	c.DriverSettings[name] = driver
-	return err
+func (c *Config) parseHostPaths(v value) error {
+	return v.items(func(item value) error {
+		folder := item.node.Value
+		if !path.IsAbs(folder) || strings.ContainsAny(folder, "*?\x00") {
+			return item.want("an absolute path such as /var/lib/lxcfs, with no wildcard")
+		}
+		c.HostPaths = append(c.HostPaths, path.Clean(folder))
+		return nil
+	})
 }
 
 var kindPattern = regexp.MustCompile(`^[A-Z][A-Za-z0-9]*$`)
@@ -115,6 +114,17 @@ func boolean(to *bool) func(value) error {
 			return v.want("true or false")
 		}
 		return nil
+	}
+}
+
+func choice[Word ~string](to *Word, allowed ...Word) func(value) error {
+	return func(v value) error {
+		var words []string
+		for _, word := range allowed {
+			words = append(words, string(word))
+		}
+		*to = Word(v.node.Value)
+		return v.oneOf(words...)
 	}
 }
 

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -12,6 +13,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 const full = `version: 1
@@ -29,7 +32,9 @@ podSelector: tier!=database
 ownerKinds: [StatefulSet, CloneSet.apps.kruise.io]
 driverSettings:
   csi.juicefs.com: {hold: false}
-  a.example: {wait: 5s}
+  a.example: {wait: 5s, reach: propagated, restores: missing, holdUntil: detach}
+abortHungAfter: 10m
+hostPaths: [/var/lib/lxcfs/]
 `
 
 func TestEveryKeyTakesEffect(t *testing.T) {
@@ -39,11 +44,43 @@ func TestEveryKeyTakesEffect(t *testing.T) {
 	want.Drivers.Include, want.Namespaces.Exclude = []string{"a.example", "vendor/flex"}, []string{"kube-system"}
 	want.PodSelector, _ = labels.Parse("tier!=database")
 	want.OwnerKinds = []schema.GroupKind{{Group: "apps", Kind: "StatefulSet"}, {Group: "apps.kruise.io", Kind: "CloneSet"}}
-	want.DriverSettings["csi.juicefs.com"] = Driver{Wait: 30 * time.Second, NoHold: true}
-	want.DriverSettings["a.example"] = Driver{Wait: 5 * time.Second}
+	want.DriverSettings["csi.juicefs.com"] = profile.Profile{
+		Wait: 30 * time.Second, Reach: profile.Propagated, Restores: profile.RestoresNothing, HoldUntil: profile.Nothing, NoHold: true,
+	}
+	want.DriverSettings["a.example"] = profile.Profile{Wait: 5 * time.Second, Reach: profile.Propagated, Restores: profile.RestoresMissing, HoldUntil: profile.Detach}
+	want.AbortHungAfter, want.HostPaths = 10*time.Minute, []string{"/var/lib/lxcfs"}
 	for _, text := range []string{full, "\ufeff" + strings.ReplaceAll(full, "\n", "\r\n"), "---\n" + full + "---\n"} {
 		if got, err := Parse([]byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%q gave %+v, %v", text, got, err)
+		}
+	}
+}
+
+func TestWhichProfileADriverGets(t *testing.T) {
+	const ceph, rook = "cephfs.csi.ceph.com", "rook-ceph.cephfs.csi.ceph.com"
+	restoring := func(wait time.Duration) profile.Profile {
+		return profile.Profile{Wait: wait, Reach: profile.All, Restores: profile.RestoresDead, HoldUntil: profile.Unstage}
+	}
+	for _, c := range []struct {
+		settings, driver string
+		want             profile.Profile
+	}{
+		{"", rook, restoring(0)},
+		{"", "not" + ceph, profile.Unknown},
+		{ceph + ": {wait: 1s}", rook, restoring(time.Second)},
+		{rook + ": {wait: 1s}", ceph, restoring(0)},
+		{rook + ": {reach: all}, " + ceph + ": {wait: 1s}", rook, restoring(time.Second)},
+		{"csi.example.com: {restores: dead}", "other.csi.example.com", profile.Unknown},
+		// In a file of the first release, this key asks for a hold.
+		{ceph + ": {hold: true}", rook, profile.Unknown},
+		{"csi.quobyte.com: {hold: true}", "csi.quobyte.com", profile.Unknown},
+	} {
+		cfg, err := Parse([]byte("driverSettings: {" + c.settings + "}"))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := cfg.DriverSettings.Of(c.driver); got != c.want {
+			t.Errorf("with %q, %s has %+v", c.settings, c.driver, got)
 		}
 	}
 }
@@ -58,24 +95,30 @@ func TestAnEmptyFileIsTheDefault(t *testing.T) {
 
 func TestErrorsNameTheLineAndTheKey(t *testing.T) {
 	for text, want := range map[string]string{
-		"\n\ndry_run: true":                      `line 3: key "dry_run": unknown key`,
-		"dryRun: maybe":                          `line 1: key "dryRun": want true or false, got "maybe"`,
-		"dryRun:":                                `line 1: key "dryRun": want true or false`,
-		"dryRun: true\ndryRun: false":            `line 2: key "dryRun": given twice`,
-		"dryRun: true\n---\ndryRun: false":       `line 3: a second YAML document`,
-		"version: 2":                             `line 1: key "version": want 1`,
-		"method: kill":                           `line 1: key "method": want delete or evict`,
-		"maxGracePeriod: 30":                     `line 1: key "maxGracePeriod": want a duration`,
-		"maxGracePeriod: 10ms":                   `line 1: key "maxGracePeriod": want 0, or at least 1s`,
-		"namespaces: [a]":                        `line 1: key "namespaces": want a mapping, got a list`,
-		"namespaces:\n  exclude: a":              `line 2: key "namespaces.exclude": want a list`,
-		"namespaces:\n  exclude:\n  - kube-*":    `line 3: key "namespaces.exclude": want one whole name`,
-		"podSelector: {matchLabels: {a: b}}":     `line 1: key "podSelector": want a label selector`,
-		"ownerKinds: [Deployment]":               `line 1: key "ownerKinds": want a built-in kind`,
-		"driverSettings:\n  a:\n    wait: -1s":   `line 3: key "driverSettings.a.wait": want a duration`,
-		"driverSettings:\n  a:\n    patience: 1": `line 3: key "driverSettings.a.patience": unknown key`,
-		"dryRun true":                            `line 1: want a mapping`,
-		"a: b\n\tc: d":                           `line 2`,
+		"\n\ndry_run: true":                        `line 3: key "dry_run": unknown key`,
+		"dryRun: maybe":                            `line 1: key "dryRun": want true or false, got "maybe"`,
+		"dryRun:":                                  `line 1: key "dryRun": want true or false`,
+		"dryRun: true\ndryRun: false":              `line 2: key "dryRun": given twice`,
+		"dryRun: true\n---\ndryRun: false":         `line 3: a second YAML document`,
+		"version: 2":                               `line 1: key "version": want 1`,
+		"method: kill":                             `line 1: key "method": want delete or evict`,
+		"maxGracePeriod: 30":                       `line 1: key "maxGracePeriod": want a duration`,
+		"maxGracePeriod: 10ms":                     `line 1: key "maxGracePeriod": want 0, or at least 1s`,
+		"namespaces: [a]":                          `line 1: key "namespaces": want a mapping, got a list`,
+		"namespaces:\n  exclude: a":                `line 2: key "namespaces.exclude": want a list`,
+		"namespaces:\n  exclude:\n  - kube-*":      `line 3: key "namespaces.exclude": want one whole name`,
+		"podSelector: {matchLabels: {a: b}}":       `line 1: key "podSelector": want a label selector`,
+		"ownerKinds: [Deployment]":                 `line 1: key "ownerKinds": want a built-in kind`,
+		"driverSettings:\n  a:\n    wait: -1s":     `line 3: key "driverSettings.a.wait": want a duration`,
+		"driverSettings:\n  a:\n    patience: 1":   `line 3: key "driverSettings.a.patience": unknown key`,
+		"driverSettings:\n  a:\n    restores: all": `line 3: key "driverSettings.a.restores": want nothing or missing or dead`,
+		"driverSettings: {a: {holdUntil: }}":       `line 1: key "driverSettings.a.holdUntil": want nothing or unstage or lastUser or detach`,
+		"hostPaths: [mnt]":                         `line 1: key "hostPaths": want an absolute path`,
+		"hostPaths: [/mnt/*]":                      `line 1: key "hostPaths": want an absolute path`,
+		"hostPaths: /mnt":                          `line 1: key "hostPaths": want a list`,
+		"abortHungAfter: 60":                       `line 1: key "abortHungAfter": want a duration`,
+		"dryRun true":                              `line 1: want a mapping`,
+		"a: b\n\tc: d":                             `line 2`,
 	} {
 		if _, err := Parse([]byte(text)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q gave %v, want %s", text, err, want)
@@ -137,9 +180,10 @@ func TestTheReferenceIsTrue(t *testing.T) {
 	rows := strings.Split(read("docs/drivers.md"), "\n")
 	for name, driver := range Default().DriverSettings {
 		if !slices.ContainsFunc(rows, func(row string) bool {
-			return strings.Contains(row, name) && strings.Contains(row, "| "+driver.Wait.String())
+			return strings.HasPrefix(row, "| `"+name+"`") &&
+				strings.Contains(row, fmt.Sprintf("| %v | %s | %s | %s |", driver.Wait, driver.Reach, driver.Restores, driver.HoldUntil))
 		}) {
-			t.Errorf("the driver table lacks %s with its wait", name)
+			t.Errorf("the driver table lacks %s with its profile", name)
 		}
 	}
 }

@@ -15,22 +15,38 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 		Stagings:    map[fault.Volume]fault.Staging{},
 		Drivers:     maps.Clone(r.drivers),
 		Leftovers:   slices.Clone(r.layout.plugs),
-		Containers:  fault.Containers{Read: r.view.containersRead, Running: r.view.running, Supplies: map[fault.Volume]fault.Supply{}},
-		Surveyed:    r.view.started,
+		HostMounts:  map[string]fault.State{},
+		Containers: fault.Containers{
+			Read: r.view.containersRead, Running: r.view.running, MountPoints: r.view.census.mountPoints, Supplies: map[fault.Volume]fault.Supply{},
+		},
+		Surveyed: r.view.started,
 	}
 	for volume, b := range r.stagings.broken {
-		s.Stagings[volume] = b.Staging
+		if b.settling {
+			s.StagingsPending = true
+		} else {
+			s.Stagings[volume] = b.Staging
+		}
 	}
 	for _, c := range r.conns {
-		if c.site != nil || len(r.view.sightings[c.id]) > 0 {
+		for _, m := range c.host {
+			if s.HostMounts[m.Path] = c.state; c.end != nil {
+				s.HostMounts[m.Path] = fault.Dead
+			}
+		}
+		if r.probeTargets(c) != nil || len(r.view.sightings[c.id]) > 0 {
 			connection := r.describe(c, paths)
 			s.Connections = append(s.Connections, connection)
 			r.addFaults(s, c, connection)
 		}
 	}
 	for _, use := range r.layout.bareUses {
-		if r.stagings.tracker.Evidence(use.Volume.Driver) != drivers.NoFUSE {
-			s.Faults = append(s.Faults, r.missing(use, fault.OnHost))
+		s.Faults = append(s.Faults, r.missing(use, fault.OnHost))
+	}
+	s.Faults = append(s.Faults, r.view.census.bare...)
+	for beneath, uses := range r.layout.overlays {
+		if c := r.conns[beneath.Device]; c != nil && c.end != nil {
+			s.Overlays = append(s.Overlays, fault.Overlay{Condition: r.death(c), Uses: uses})
 		}
 	}
 	for _, use := range r.view.plain {
@@ -66,28 +82,50 @@ func (r *records) markUnsettled(s *fault.Snapshot) {
 }
 
 func (r *records) condition(c *conn) fault.Condition {
-	condition := fault.Condition{
-		ID: c.id, Device: c.device, State: c.state, Detail: c.detail, Trigger: fault.Scan, Began: c.noticed, Noticed: c.noticed,
-		Plug: c.site != nil && c.site.mounts[0].Plug,
-	}
 	if c.state == fault.Dead {
-		condition.Trigger, condition.Began, condition.Cause = c.end.trigger, c.end.began, c.end.cause
-		condition.Origin = r.view.origins[c.id]
+		return r.death(c)
+	}
+	return fault.Condition{
+		ID: c.id, Device: c.device, State: c.state, Detail: c.detail, Trigger: fault.Scan,
+		Began: c.noticed, Noticed: c.noticed, Recovered: c.recovered, Plug: c.isPlug(),
+	}
+}
+
+// death is the condition of a connection that has ended. It may have been covered before it could be probed.
+func (r *records) death(c *conn) fault.Condition {
+	condition := fault.Condition{
+		ID: c.id, Device: c.device, State: fault.Dead, Detail: c.detail, Trigger: c.end.trigger, Cause: c.end.cause,
+		Began: c.end.began, Noticed: c.noticed, Plug: c.isPlug(), Origin: c.origin(),
+	}
+	if c.state != fault.Dead {
+		condition.Noticed = c.end.began
 	}
 	return condition
 }
 
+func (c *conn) isPlug() bool { return c.site != nil && c.site.mounts[0].Plug }
+
 func (r *records) describe(c *conn, paths bool) *fault.Connection {
-	connection := &fault.Connection{Condition: r.condition(c), Type: "fuse"}
+	connection := &fault.Connection{Condition: r.condition(c), Type: "fuse", Uses: c.uses(), HostUsers: r.hostUsers(c)}
+	if c.state == fault.Dead {
+		connection.Mended = r.mended(c)
+	}
+	if _, lookedFor := r.view.census.holders[c.id]; lookedFor {
+		connection.HoldersRead = r.view.census.read
+	}
+	for _, seen := range r.sightingsOf(c) {
+		connection.Holders = append(connection.Holders, seen.pod)
+	}
+	for _, m := range c.host {
+		connection.Type, connection.HostMounts = m.Type, append(connection.HostMounts, m.Path)
+	}
+	if paths {
+		connection.Paths = c.paths()
+	}
 	if c.site == nil {
 		return connection
 	}
-	connection.Type, connection.Uses, connection.Staged = c.site.mounts[0].Type, c.site.uses, c.site.staged
-	if paths {
-		for _, m := range c.site.mounts {
-			connection.Paths = append(connection.Paths, m.Path)
-		}
-	}
+	connection.Type, connection.Staged = c.site.mounts[0].Type, c.site.staged
 	if r.outdated(c) {
 		// A driver may have moved pods to another daemon before ending this one.
 		// Until the survey that is now due, name only the mount that was probed.
@@ -97,33 +135,39 @@ func (r *records) describe(c *conn, paths bool) *fault.Connection {
 	return connection
 }
 
+func (c *conn) paths() (paths []string) {
+	if c.site != nil {
+		for _, m := range c.site.mounts {
+			paths = append(paths, m.Path)
+		}
+	}
+	for _, m := range c.host {
+		if !slices.Contains(paths, m.Path) {
+			paths = append(paths, m.Path)
+		}
+	}
+	return paths
+}
+
 func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connection) {
 	if c.state == fault.Healthy || c.state == fault.Unprobed {
 		return
 	}
 	for _, use := range connection.Uses {
-		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true}
+		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true, HostPoint: c.hostPoint}
 		// A plug on a staging directory propagates to the binds of that directory, where a container may have written already.
 		if target := r.layout.targets[use.Path]; target.Plug && target.Covers {
 			f.State = fault.Missing
 		}
 		s.Faults = append(s.Faults, f)
 	}
+	for _, seen := range r.sightingsOf(c) {
+		r.addSighting(s, c, connection.Condition, seen)
+	}
 	if c.state != fault.Dead {
 		return
 	}
-	for _, seen := range r.view.sightings[c.id] {
-		s.Faults = append(s.Faults, fault.Fault{
-			Use: fault.Use{Pod: seen.pod, Path: seen.path}, Condition: connection.Condition,
-			Where: fault.InContainer, KubeletMade: c.kubeletMade, Covers: seen.covers,
-		})
-		for _, use := range r.view.records[seen.pod] {
-			if !r.outdated(c) {
-				s.Containers.Supplies[use.Volume] = r.supplyOf(use.Volume)
-			}
-		}
-	}
-	for _, use := range connection.Uses {
+	for _, use := range without(connection.Uses, c.links) {
 		s.Leftovers = append(s.Leftovers, fault.Leftover{Kind: fault.DeadMount, Pod: use.Pod, Path: use.Path, Device: c.device, Volume: use.Volume})
 	}
 	if c.site != nil && !r.outdated(c) {
@@ -131,8 +175,27 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 	}
 }
 
+func (r *records) addSighting(s *fault.Snapshot, c *conn, condition fault.Condition, seen sighting) {
+	f := fault.Fault{
+		Use: c.volumeOf(seen.pod), Condition: condition,
+		Where: fault.InContainer, KubeletMade: c.kubeletMade, Placing: seen.placing, HostPoint: c.hostPoint,
+	}
+	f.Pod, f.Path = seen.pod, seen.path
+	if !r.outdated(c) {
+		f.Supply = r.supplyOf(f.Volume)
+		for _, use := range r.view.records[seen.pod] {
+			s.Containers.Supplies[use.Volume] = r.supplyOf(use.Volume)
+		}
+	}
+	s.Faults = append(s.Faults, f)
+}
+
 func (r *records) missing(use fault.Use, where fault.Where) fault.Fault {
-	return fault.Fault{Use: use, Condition: fault.Condition{State: fault.Missing}, Where: where, Supply: r.supplyOf(use.Volume), KubeletMade: true}
+	var detail string
+	if _, listed := r.stagings.profiles().Find(use.Volume.Driver); !listed && r.stagings.tracker.Evidence(use.Volume.Driver) == drivers.NoFUSE {
+		detail = "the agent has seen no FUSE mount of this driver"
+	}
+	return fault.Fault{Use: use, Condition: fault.Condition{State: fault.Missing, Detail: detail}, Where: where, Supply: r.supplyOf(use.Volume), KubeletMade: true}
 }
 
 // supplyOf relies on suspectStagings having looked at every volume of every dead connection.

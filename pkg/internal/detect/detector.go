@@ -7,6 +7,7 @@ package detect
 import (
 	"context"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -17,6 +18,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
@@ -30,7 +32,9 @@ type Options struct {
 	ProbeTimeout time.Duration
 	// Everything includes the connections that kubelet does not use.
 	Everything bool
-	Log        *slog.Logger
+	// Profiles returns the drivers' current profiles. It must not block.
+	Profiles func() profile.Table
+	Log      *slog.Logger
 }
 
 // Detector keeps a snapshot of the node's FUSE connections current.
@@ -38,20 +42,33 @@ type Detector struct {
 	opts           Options
 	seesContainers bool
 	watch          *mounts.Watch
+	hostWatch      *mounts.Watch // nil if the host's table is the agent's own, or cannot be seen
 	snapshot       atomic.Pointer[fault.Snapshot]
 	health         atomic.Pointer[fault.Health]
 
 	changed, resurvey, recheck wake.Signal
 	findStagings               atomic.Pointer[func(fault.Volume) bool]
+	questions                  atomic.Pointer[fault.Questions]
+	aborts                     chan abortRequest
 }
 
 // New prepares a detector, which Run must then be called on.
 func New(opts Options) (*Detector, error) {
-	watch, err := mounts.NewWatch()
+	watch, err := mounts.NewWatch(mounts.Self)
 	if err != nil {
 		return nil, err
 	}
-	d := &Detector{opts: opts, seesContainers: kubelet.SeesHostProcesses(), watch: watch, changed: wake.New(), resurvey: wake.New(), recheck: wake.New()}
+	d := &Detector{
+		opts: opts, seesContainers: kubelet.SeesHostProcesses(), watch: watch,
+		changed: wake.New(), resurvey: wake.New(), recheck: wake.New(), aborts: make(chan abortRequest),
+	}
+	if d.seesContainers && !kubelet.SharesMounts("1") {
+		if d.hostWatch, err = mounts.NewWatch(mounts.Host); err != nil {
+			watch.Close()
+			return nil, err
+		}
+	}
+	d.questions.Store(&fault.Questions{})
 	health := &fault.Health{}
 	for _, name := range opts.Triggers {
 		health.Triggers = append(health.Triggers, fault.TriggerStatus{Name: name, Reason: probe.ErrNoFUSE.Error()})
@@ -59,7 +76,7 @@ func New(opts Options) (*Detector, error) {
 	d.health.Store(health)
 	d.snapshot.Store(&fault.Snapshot{})
 	if !d.seesContainers {
-		opts.Log.Warn("without hostPID the agent cannot see containers' own mounts, nor clear or plug a mount: a pod that keeps a dead mount after the host's path was repaired or unmounted is missed")
+		opts.Log.Warn("without hostPID the agent cannot see containers' own mounts or the host's, nor clear or plug a mount: a pod that keeps a dead mount after the host's path was repaired or unmounted is missed")
 	}
 	return d, nil
 }
@@ -87,17 +104,33 @@ func (d *Detector) FindStagings(of func(fault.Volume) bool) {
 	d.Resurvey()
 }
 
+// Ask replaces the questions. They must not be changed afterwards. It does not wait.
+func (d *Detector) Ask(q fault.Questions) {
+	old := d.questions.Swap(&q)
+	if !maps.Equal(old.HostMounts, q.HostMounts) || !maps.Equal(old.Unmounted, q.Unmounted) {
+		d.Resurvey()
+	}
+}
+
+func (d *Detector) hostVersion() uint64 {
+	if d.hostWatch == nil {
+		return 0
+	}
+	return d.hostWatch.Version()
+}
+
 // Run detects until ctx ends. It fails if it cannot look at all.
 func (d *Detector) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	tracker := drivers.NewTracker(d.opts.KubeletDir)
 	o := &owner{
-		Detector: d, ctx: ctx, records: newRecords(d.opts.KubeletDir, tracker), tracker: tracker,
+		Detector: d, ctx: ctx, records: newRecords(d.opts.KubeletDir, tracker, d.opts.Profiles), tracker: tracker,
 		helper: &probe.Helper{Timeout: d.opts.ProbeTimeout}, surveySoon: time.NewTimer(d.opts.ScanInterval),
 		inbox: make(chan func(), inboxSize), teardowns: make(chan trigger.Teardown),
 	}
 	o.surveySoon.Stop()
+	o.records.everything = d.opts.Everything
 	s := newSurveyor(o)
 	var err error
 	o.tasks.Go(func() {
@@ -110,7 +143,9 @@ func (d *Detector) Run(ctx context.Context) error {
 	o.helper.Close()
 	o.records.stagings.attempts.Close()
 	s.close()
-	d.watch.Close()
+	if d.watch.Close(); d.hostWatch != nil {
+		d.hostWatch.Close()
+	}
 	return err
 }
 
@@ -133,6 +168,8 @@ type owner struct {
 	keepers     []*trigger.Keeper
 	swept       time.Time
 	unpublished bool
+	rejudge     <-chan time.Time // fires at rejudgeAt, when time alone changes the snapshot
+	rejudgeAt   time.Time
 }
 
 func (o *owner) run() {
@@ -144,6 +181,10 @@ func (o *owner) run() {
 			o.tornDown(teardown)
 		case observation := <-o.inbox:
 			observation()
+		case request := <-o.aborts:
+			request.done <- o.abortHung(request.id)
+		case <-o.rejudge:
+			o.rejudge, o.unpublished = nil, true
 		case <-o.recheck:
 			o.askDrivers()
 		case <-o.tracker.Changed():
@@ -181,6 +222,18 @@ func (o *owner) publish() {
 	o.snapshot.Store(snapshot)
 	o.unpublished = false
 	o.changed.Raise()
+	for _, b := range o.records.stagings.broken {
+		if b.settling {
+			o.rejudgeIn(time.Until(b.settlesBy))
+		}
+	}
+	o.releaseUnmounted()
+}
+
+func (o *owner) rejudgeIn(pause time.Duration) {
+	if at := time.Now().Add(pause); o.rejudge == nil || at.Before(o.rejudgeAt) {
+		o.rejudge, o.rejudgeAt = time.After(pause), at
+	}
 }
 
 func (o *owner) updateHealth(change func(*fault.Health)) {
@@ -191,12 +244,12 @@ func (o *owner) updateHealth(change func(*fault.Health)) {
 	o.changed.Raise()
 }
 
-// brokenDrivers lists the drivers that have a dead volume, or a pod that waits to be unpublished.
+// brokenDrivers lists the drivers that have a dead or hung volume, or a pod that waits to be unpublished.
 func (o *owner) brokenDrivers() []string {
 	r := o.records
 	var names []string
 	for _, c := range r.conns {
-		if c.end != nil {
+		if c.end != nil || c.state == fault.Hung {
 			names = append(names, r.driversOf(c)...)
 		}
 	}

@@ -12,11 +12,12 @@ import (
 type layout struct {
 	version  uint64
 	sites    map[fault.Device]*site
-	uses     map[string]fault.Use    // pods' FUSE mounts, by path
-	targets  map[string]mounts.Mount // whatever is mounted at pods' CSI paths
-	stagings map[string]stagingMount // by staging folder
-	bareUses []fault.Use             // binds of a staging directory that had nothing mounted on it
-	plugs    []fault.Leftover        // on the targets of stopped pods
+	uses     map[string]fault.Use        // pods' FUSE mounts, by path
+	targets  map[string]mounts.Mount     // whatever is mounted at pods' CSI paths
+	stagings map[string]stagingMount     // by staging folder
+	bareUses []fault.Use                 // binds of a staging directory that had nothing mounted on it
+	plugs    []fault.Leftover            // on the targets of stopped pods
+	overlays map[mounts.Bind][]fault.Use // pods' FUSE mounts that cover a bind with peers
 	// incomplete is set if a record was unreadable, perhaps because kubelet was writing it.
 	incomplete bool
 }
@@ -28,10 +29,11 @@ type stagingMount struct {
 
 // site is where one connection is mounted.
 type site struct {
-	mounts []mounts.Mount // pods' own mounts come first
-	uses   []fault.Use
-	staged []fault.Volume
-	strays []fault.Leftover // elsewhere in pods' folders, as in an emptyDir
+	mounts      []mounts.Mount // pods' own mounts come first
+	uses        []fault.Use
+	staged      []fault.Volume
+	stagingPath string           // of one of those
+	strays      []fault.Leftover // elsewhere in pods' folders, as in an emptyDir
 }
 
 // newLayout reads a record only once, since kubelet empties it for a moment when it writes it again.
@@ -41,6 +43,7 @@ func newLayout(table *mounts.Table, dir kubelet.Dir, everything bool, previous *
 		uses:     make(map[string]fault.Use, len(previous.uses)),
 		targets:  make(map[string]mounts.Mount, len(previous.targets)),
 		stagings: map[string]stagingMount{},
+		overlays: map[mounts.Bind][]fault.Use{},
 	}
 	wanted := func(fuse bool, path string) bool { return fuse && everything || dir.Contains(path) }
 	for m := range table.Visible(wanted) {
@@ -79,6 +82,7 @@ func (l *layout) addStaging(m mounts.Mount, place kubelet.Place, previous *layou
 	staging := stagingMount{Mount: m}
 	if m.IsFUSE() {
 		s := l.add(m)
+		s.stagingPath = m.Path
 		if staging.volume = previous.stagings[place.Record].volume; staging.volume.Driver == "" {
 			staging.volume, _ = kubelet.ReadVolume(place.Record)
 		}
@@ -117,6 +121,9 @@ func (l *layout) addFUSEUse(dir kubelet.Dir, m mounts.Mount, place kubelet.Place
 		l.incomplete = true
 	}
 	l.uses[m.Path] = use
+	if m.Beneath.PeerGroup != 0 && !m.Plug {
+		l.overlays[m.Beneath] = append(l.overlays[m.Beneath], use)
+	}
 	s := l.add(m)
 	if last := len(s.mounts) - 1; len(s.uses) == 0 {
 		s.mounts[0], s.mounts[last] = s.mounts[last], s.mounts[0]
@@ -128,4 +135,14 @@ func (l *layout) addFUSEUse(dir kubelet.Dir, m mounts.Mount, place kubelet.Place
 func (l *layout) occupied(path string) bool {
 	_, mounted := l.targets[path]
 	return mounted
+}
+
+// hasElsewhere reports whether a pod has a volume on another device than the given one.
+func (l *layout) hasElsewhere(volume fault.Volume, device fault.Device) bool {
+	for path, use := range l.uses {
+		if target, mounted := l.targets[path]; use.Volume == volume && mounted && target.Device != device {
+			return true
+		}
+	}
+	return false
 }

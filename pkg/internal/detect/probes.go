@@ -14,6 +14,7 @@ const probeCandidates = 3
 // cannot block. A path that leads through another FUSE mount can, and is left to the helper.
 func (o *owner) probeEnded(c *conn) {
 	if c.site == nil {
+		o.probeInHelper(c)
 		return
 	}
 	m := c.site.mounts[0]
@@ -40,17 +41,24 @@ func (o *owner) probeEnded(c *conn) {
 
 func (o *owner) record(c *conn, m mounts.Mount, result probe.Result) {
 	if o.records.probed(c, probed{result, m.Path, o.watch.Version(), o.opts.ProbeTimeout}) {
-		o.unpublished = true
+		if o.unpublished = true; c.state == fault.Hung {
+			o.surveySoon.Reset(surveyAfterDeath) // for the containers that have it
+		}
 	}
 }
 
 // probeInHelper starts a probe that may block, unless one is outstanding.
 func (o *owner) probeInHelper(c *conn) {
-	if c.probing || c.site == nil {
+	targets := o.records.probeTargets(c)
+	if c.probing || targets == nil {
 		return
 	}
 	c.probing = true
-	candidates, version := c.site.mounts[:min(probeCandidates, len(c.site.mounts))], o.records.layout.version
+	candidates, version := targets[:min(probeCandidates, len(targets))], o.records.layout.version
+	hostVersion := o.records.hostVersion
+	if !candidates[0].InHost {
+		hostVersion = o.hostVersion()
+	}
 	o.tasks.Go(func() {
 		m, result := o.askHelper(c, candidates)
 		if result.Outcome == probe.Failed && c.handle.Status() == probe.Up {
@@ -65,7 +73,7 @@ func (o *owner) probeInHelper(c *conn) {
 				o.sweep(fault.Scan)
 			}
 			switch {
-			case result.Outcome == probe.Unreachable && o.watch.Version() != version:
+			case result.Outcome == probe.Unreachable && (o.watch.Version() != version || o.hostVersion() != hostVersion):
 				o.Resurvey() // the mount has moved
 			case result.Outcome == probe.Answered || c.handle.Status() != probe.Gone:
 				o.record(c, m, result)

@@ -9,28 +9,40 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
 )
 
 // records is all that has been observed. One goroutine owns it. Its methods
 // take observations as plain values, and touch no mount.
 type records struct {
-	conns     map[fault.Device]*conn
-	teardowns map[fault.Device]trigger.Teardown
-	layout    *layout
-	view      view
-	stagings  stagings
-	drivers   map[string]fault.Driver
+	conns       map[fault.Device]*conn
+	teardowns   map[fault.Device]trigger.Teardown
+	layout      *layout
+	hostVersion uint64
+	view        view
+	stagings    stagings
+	drivers     map[string]fault.Driver
+
+	// everything includes the host mounts that no pod has.
+	everything bool
+	questions  fault.Questions
+	usedPoints map[mounts.Folder]string
 }
 
-func newRecords(dir kubelet.Dir, tracker *drivers.Tracker) *records {
+func newRecords(dir kubelet.Dir, tracker *drivers.Tracker, profiles func() profile.Table) *records {
 	return &records{
 		conns:     map[fault.Device]*conn{},
 		teardowns: map[fault.Device]trigger.Teardown{},
 		layout:    &layout{},
-		stagings:  stagings{dir: dir, tracker: tracker, broken: map[fault.Volume]*staging{}},
-		drivers:   map[string]fault.Driver{},
+		stagings: stagings{
+			dir: dir, tracker: tracker, profiles: profiles,
+			broken: map[fault.Volume]*staging{}, handedOn: map[string]fault.Supply{}, servedDirectly: map[fault.Volume]bool{},
+		},
+		usedPoints: map[mounts.Folder]string{},
+		drivers:    map[string]fault.Driver{},
 	}
 }
 
@@ -45,15 +57,47 @@ type listed struct {
 // conn is the record of one connection.
 type conn struct {
 	listed
-	site        *site // nil if it has no mount of interest here
-	kubeletMade bool
+	whereabouts
+	history
 
-	state   fault.State
-	detail  string
-	noticed time.Time
-	probing bool
+	state              fault.State
+	detail             string
+	noticed, recovered time.Time
+	probing            bool
+	release            release
 
 	end *ending // nil until the kernel has said that it ended the connection
+}
+
+// whereabouts is where a connection is mounted now.
+type whereabouts struct {
+	site  *site // nil if it has no mount of interest in the agent's own table
+	host  []mounts.Mount
+	links []fault.Use
+}
+
+// history is where a connection has been mounted.
+type history struct {
+	kubeletMade, wasStaged bool
+	former                 []fault.Use
+	lastMounted            time.Time
+	// hostPoint is its last mount point on the host, and hides the folder beneath that.
+	hostPoint string
+	hides     mounts.Folder
+	// unstagedSince has the volumes that a driver was seen to publish from it, with no staging mount.
+	unstagedSince map[fault.Volume]time.Time
+}
+
+// origin returns where the host has the connection mounted outside the pods' folders, if anywhere.
+func (c *conn) origin() string {
+	switch {
+	case len(c.host) > 0:
+		return c.host[0].Path
+	case c.site != nil:
+		return c.site.stagingPath
+	default:
+		return ""
+	}
 }
 
 type ending struct {
@@ -69,8 +113,10 @@ type ending struct {
 
 // tables is one reading of fusectl and of the mount table.
 type tables struct {
-	listed map[fault.Device]listed
-	layout *layout
+	listed      map[fault.Device]listed
+	layout      *layout
+	host        hostTable
+	hostVersion uint64
 	// unowned has the device numbers whose mounts may belong to a later connection than the one listed.
 	unowned map[fault.Device]bool
 	vacated []fault.Use
@@ -78,7 +124,8 @@ type tables struct {
 
 // tablesRead reports whether a connection has been newly mounted.
 func (r *records) tablesRead(t tables) (newMount bool) {
-	r.layout, r.view.vacated = t.layout, t.vacated
+	before := r.layout
+	r.layout, r.hostVersion, r.view.vacated = t.layout, t.hostVersion, t.vacated
 	maps.DeleteFunc(r.conns, func(device fault.Device, c *conn) bool { return t.listed[device].id != c.id })
 	for device, l := range t.listed {
 		c := r.conns[device]
@@ -86,16 +133,21 @@ func (r *records) tablesRead(t tables) (newMount bool) {
 			c = &conn{listed: l}
 			r.conns[device] = c
 		}
-		site := t.layout.sites[device]
+		site, host := t.layout.sites[device], t.host[device]
 		if t.unowned[device] {
-			site = nil
+			site, host = nil, nil
 		}
-		if site != nil {
-			newMount = newMount || c.site == nil
-			c.kubeletMade = c.kubeletMade || len(site.uses) > 0
+		newMount = newMount || site != nil && c.site == nil
+		if c.noteHostMounts(host) {
+			newMount, c.lastMounted = true, time.Now()
 		}
-		c.site = site
+		wasDead := c.state == fault.Dead && c.end != nil && before.version >= c.end.tableVersion
+		r.learnFromArrivals(c, r.moveTo(c, site), wasDead, before.sites == nil)
 	}
+	for _, use := range t.layout.bareUses {
+		r.stagings.handedOn[use.Volume.Driver] = fault.Bare
+	}
+	r.resolveLinks()
 	for _, c := range r.conns {
 		if c.state != fault.Dead || r.outdated(c) {
 			r.noteIfStaged(c)
@@ -168,6 +220,9 @@ func (r *records) probed(c *conn, p probed) bool {
 	if state == c.state {
 		return false
 	}
+	if state == fault.Healthy && c.state != fault.Unprobed {
+		c.recovered = time.Now()
+	}
 	c.state, c.detail, c.noticed = state, p.Detail, time.Now()
 	r.suspectStagings(c)
 	return true
@@ -176,13 +231,19 @@ func (r *records) probed(c *conn, p probed) bool {
 // viewed records a reading of the containers and of kubelet's records.
 func (r *records) viewed(v view) {
 	r.view = v
+	r.resolveLinks()
 	for _, c := range r.conns {
-		// A mount in another namespace cannot be probed, so the kernel's word has to do.
-		if c.site == nil && c.state != fault.Dead && len(v.sightings[c.id]) > 0 {
-			c.state, c.detail, c.noticed = fault.Dead, "it is mounted only in containers", time.Now()
+		switch {
+		case c.state == fault.Dead, c.site != nil:
+		case len(v.sightings[c.id]) > 0:
+			// A container's mount cannot be probed, so the kernel's word has to do.
+			c.state, c.detail, c.noticed = fault.Dead, "the kernel has ended it, and containers still have it", time.Now()
+		case len(c.host) > 0 && !c.probing && r.probeTargets(c) == nil:
+			c.state = fault.Unprobed // its last answer would go stale
 		}
 		r.suspectStagings(c)
 	}
+	r.doubtProfiles()
 	for _, volume := range v.emptyStagings {
 		// The connection has gone without a trace, before this agent could see it.
 		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: v.started, Noticed: v.started})
@@ -203,7 +264,7 @@ func (r *records) dueProbes(scan uint64) (due []*conn) {
 		case c.state == fault.Dead:
 		case c.state == fault.Unprobed, c.end != nil:
 			due = append(due, c)
-		case scan > 0 && (c.state != fault.Healthy || itsTurn):
+		case scan > 0 && (c.state != fault.Healthy || itsTurn || time.Since(c.recovered) < fault.UnsteadyTime):
 			due = append(due, c)
 		}
 	}
@@ -217,10 +278,10 @@ func (r *records) driversOf(c *conn) (names []string) {
 			names = append(names, volume.Driver)
 		}
 	}
+	for _, use := range c.uses() {
+		add(use.Volume)
+	}
 	if c.site != nil {
-		for _, use := range c.site.uses {
-			add(use.Volume)
-		}
 		for _, volume := range c.site.staged {
 			add(volume)
 		}

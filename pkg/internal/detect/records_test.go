@@ -14,6 +14,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
 )
 
@@ -37,7 +38,7 @@ type mounted struct {
 
 func newNode(t *testing.T) *node {
 	dir := kubelet.Dir(t.TempDir())
-	n := &node{records: newRecords(dir, drivers.NewTracker(dir)), t: t, dir: dir, listed: map[fault.Device]listed{}}
+	n := &node{records: newRecords(dir, drivers.NewTracker(dir), profile.BuiltIn), t: t, dir: dir, listed: map[fault.Device]listed{}}
 	t.Cleanup(n.stagings.attempts.Close)
 	return n
 }

@@ -1,26 +1,39 @@
 package detect
 
 import (
+	"maps"
 	"slices"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
-// stagings follows each broken staged volume until kubelet unstages it or its driver repairs it.
+// stagings follows each volume whose fault a new pod would inherit, until kubelet unstages it or its driver repairs it.
 type stagings struct {
 	dir      kubelet.Dir
 	tracker  *drivers.Tracker
 	attempts kubelet.UnstageWatch
 	broken   map[fault.Volume]*staging
 	serial   uint64
+
+	profiles func() profile.Table
+	// handedOn has the drivers that have given a new pod a dead staging mount or, worse, a bare directory.
+	handedOn map[string]fault.Supply
+	// servedDirectly has the volumes of dead connections that never had a staging mount.
+	servedDirectly map[fault.Volume]bool
 }
 
 type staging struct {
 	fault.Staging
 	id kubelet.StagingID
+	// kept is the dead connection of a driver that keeps a mount for itself.
+	kept *conn
+	// A dead staging mount is settling while its daemon's supervisor may yet unmount it. The snapshot leaves it out.
+	settling  bool
+	settlesBy time.Time
 }
 
 // suspectStagings looks at the staging of each volume that a dead connection serves.
@@ -28,6 +41,7 @@ func (r *records) suspectStagings(c *conn) {
 	if c.state != fault.Dead || r.outdated(c) {
 		return
 	}
+	r.learnFromDeath(c)
 	var volumes []fault.Volume
 	if c.site != nil {
 		volumes = slices.Clone(c.site.staged)
@@ -38,7 +52,13 @@ func (r *records) suspectStagings(c *conn) {
 			}
 		}
 	}
+	for _, use := range c.links {
+		volumes = append(volumes, use.Volume)
+	}
 	for _, seen := range r.view.sightings[c.id] {
+		if use := c.volumeOf(seen.pod); r.layout.occupied(use.Path) {
+			volumes = append(volumes, use.Volume)
+		}
 		for _, use := range r.view.records[seen.pod] {
 			if !r.layout.occupied(use.Path) {
 				volumes = append(volumes, use.Volume)
@@ -55,56 +75,23 @@ func (r *records) suspectStagings(c *conn) {
 // suspect starts following a volume if its staging is broken.
 func (r *records) suspect(volume fault.Volume, dead fault.Condition) {
 	s := &r.stagings
-	if s.broken[volume] != nil || volume.Handle == "" || !s.tracker.Stages(volume.Driver) {
-		return
+	if s.broken[volume] == nil && volume.Handle != "" && (s.tracker.Stages(volume.Driver) || s.profileOf(volume.Driver).KeepsMount()) {
+		r.follow(fault.Staging{Volume: volume, Condition: dead})
 	}
-	b := &staging{Staging: fault.Staging{Volume: volume, Condition: dead}}
+}
+
+func (r *records) follow(suspected fault.Staging) {
+	s, volume := &r.stagings, suspected.Volume
+	b := &staging{Staging: suspected, settlesBy: suspected.Condition.Noticed.Add(supervisorTime)}
 	if b.id, _ = s.dir.Staged(volume); r.supply(b) == fault.Fresh {
 		return
 	}
 	s.serial++
-	b.Serial, b.Path = s.serial, s.dir.StagingPath(volume)
+	b.Serial = s.serial
 	if s.attempts.Add(s.dir, volume) == nil {
 		b.Watched = time.Now()
 	}
 	s.broken[volume] = b
-}
-
-// supply works out what a new pod would get.
-func (r *records) supply(b *staging) fault.Supply {
-	s := &r.stagings
-	if m, mounted := r.layout.stagings[s.dir.StagingFolder(b.Volume)]; mounted {
-		switch c := r.conns[m.Device]; {
-		case !m.IsFUSE():
-			return fault.Fresh
-		case c == nil || c.site == nil:
-			return fault.SupplyUnknown // the connection has just gone, or just come
-		case c.state == fault.Dead:
-			return fault.DeadShared
-		case c.end != nil || m.Plug:
-			return fault.SupplyUnknown // its probe is under way
-		default:
-			return fault.Fresh
-		}
-	}
-	id, staged := s.dir.Staged(b.Volume)
-	switch {
-	case !staged, id != b.id, !s.tracker.Stages(b.Volume.Driver):
-		return fault.Fresh
-	case r.servedLive(b.Volume):
-		return fault.Fresh // some drivers advertise staging, but serve each pod by itself
-	default:
-		return fault.Bare
-	}
-}
-
-func (r *records) servedLive(volume fault.Volume) bool {
-	for _, c := range r.conns {
-		if c.site != nil && c.end == nil && slices.ContainsFunc(c.site.uses, func(use fault.Use) bool { return use.Volume == volume }) {
-			return true
-		}
-	}
-	return false
 }
 
 // judgeStagings brings the broken stagings up to date. The kernel does not announce an unstage, so it reads the disk.
@@ -119,21 +106,33 @@ func (r *records) judgeStagings() {
 			delete(s.broken, volume)
 			continue
 		}
-		if b.Supply == fault.DeadShared {
+		if b.Supply == fault.DeadShared && !b.DriversOwn {
 			r.noteStagingMount(b)
 		}
+	}
+	if len(s.servedDirectly) > 0 && !r.anyDead() {
+		clear(s.servedDirectly)
 	}
 	if len(s.broken) == 0 {
 		return
 	}
 	users := r.podsByVolume()
 	for volume, b := range s.broken {
-		if b.Pods = users[volume]; len(b.Pods) > 0 {
+		if b.Pods = users[volume]; b.DriversOwn {
+			// The driver has another mount of the volume for these, as it may for pods with other credentials.
+			live := r.livePods(volume)
+			b.Pods = slices.DeleteFunc(b.Pods, func(pod fault.PodUID) bool { return slices.Contains(live, pod) })
+		}
+		if len(b.Pods) > 0 {
 			b.Vacant = time.Time{}
 		} else if b.Vacant.IsZero() {
 			b.Vacant = now
 		}
 	}
+}
+
+func (r *records) anyDead() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(r.conns)), func(c *conn) bool { return c.state == fault.Dead })
 }
 
 // noteStagingMount records which dead connection is at the staging path now.

@@ -27,6 +27,11 @@ type surveyor struct {
 	scans   uint64
 	layout  *layout
 	viewer  viewer
+
+	host          hostTable
+	hostVersion   uint64
+	mountsChanged time.Time
+	censusSoon    *time.Timer
 }
 
 // occasion is why a survey is made.
@@ -39,16 +44,21 @@ const (
 )
 
 func newSurveyor(o *owner) *surveyor {
-	return &surveyor{
-		owner: o, listed: map[fault.Device]listed{}, layout: &layout{},
-		viewer: viewer{dir: o.opts.KubeletDir, tracker: o.tracker, seesContainers: o.seesContainers, vacated: map[string]fault.Use{}},
+	s := &surveyor{
+		owner: o, listed: map[fault.Device]listed{}, layout: &layout{}, censusSoon: time.NewTimer(censusPause),
+		viewer: viewer{dir: o.opts.KubeletDir, tracker: o.tracker, profiles: o.opts.Profiles, seesContainers: o.seesContainers, vacated: map[string]fault.Use{}},
 	}
+	s.censusSoon.Stop()
+	return s
 }
 
 func (s *surveyor) run(ctx context.Context) error {
 	o := s.owner
-	mountsChanged := make(chan struct{})
+	mountsChanged, hostChanged := make(chan struct{}), make(chan struct{})
 	o.tasks.Go(func() { o.watch.Notify(ctx, mountsChanged) })
+	if o.hostWatch != nil {
+		o.tasks.Go(func() { o.hostWatch.Notify(ctx, hostChanged) })
+	}
 	scans := time.NewTicker(o.opts.ScanInterval)
 	defer scans.Stop()
 	if err := s.survey(ctx, onScan); err != nil {
@@ -65,7 +75,12 @@ func (s *surveyor) run(ctx context.Context) error {
 		case <-o.resurvey:
 			why = onRequest
 		case <-mountsChanged:
+		case <-hostChanged:
+			if !s.hostChangeMatters() {
+				continue
+			}
 		case <-o.surveySoon.C:
+		case <-s.censusSoon.C:
 		}
 		started := time.Now()
 		if err := s.survey(ctx, why); errors.Is(err, errNoControl) {
@@ -110,6 +125,7 @@ func (s *surveyor) survey(ctx context.Context, why occasion) (err error) {
 		return nil
 	}
 	wanted.why, wanted.first = why, s.scans == 0
+	wanted.censusDue = o.seesContainers && s.censusDue(wanted)
 	if findStagings != nil {
 		wanted.restaged = *findStagings
 	}
@@ -151,32 +167,53 @@ func (s *surveyor) readTables() (*tables, error) {
 	if s.control == nil {
 		return nil, nil
 	}
-	version := s.owner.watch.Version()
-	changed, err := s.listConnections(version != s.layout.version)
+	version, hostVersion := s.owner.watch.Version(), s.owner.hostVersion()
+	listChanged, err := s.listConnections(version != s.layout.version)
 	if err != nil {
 		return nil, err
 	}
-	if !changed && s.layout.sites != nil && version == s.layout.version && !s.layout.incomplete {
+	if version != s.layout.version || hostVersion != s.hostVersion {
+		s.mountsChanged = time.Now()
+	}
+	ownDue := listChanged || s.layout.sites == nil || version != s.layout.version || s.layout.incomplete
+	hostDue := listChanged || hostVersion != s.hostVersion && s.hostMatters() || ownDue && s.owner.hostWatch == nil
+	if !ownDue && !hostDue {
+		s.hostVersion = hostVersion
 		return nil, nil
 	}
-	table, err := mounts.Read(mounts.Self)
-	if err != nil {
-		return nil, err
-	}
-	next := newLayout(table, s.owner.opts.KubeletDir, s.owner.opts.Everything, s.layout)
-	next.version = version
-	t := &tables{listed: maps.Clone(s.listed), layout: next, unowned: map[fault.Device]bool{}}
-	for device, site := range next.sites {
-		status := probe.Gone
-		if l, ok := s.listed[device]; ok {
-			status = l.handle.Status()
+	var own *mounts.Table
+	next := s.layout
+	if ownDue {
+		if own, err = mounts.Read(mounts.Self); err != nil {
+			return nil, err
 		}
+		next = newLayout(own, s.owner.opts.KubeletDir, s.owner.opts.Everything, s.layout)
+		next.version = version
+	}
+	if hostDue && s.owner.seesContainers {
+		if err := s.readHost(own); err != nil {
+			return nil, err
+		}
+	}
+	t := &tables{listed: maps.Clone(s.listed), layout: next, host: s.host, hostVersion: hostVersion, unowned: map[fault.Device]bool{}}
+	for device := range s.host {
+		t.unowned[device] = s.statusOf(device) == probe.Gone
+	}
+	for device, site := range next.sites {
+		status := s.statusOf(device)
 		t.unowned[device] = status == probe.Gone
 		s.learnDrivers(next, site, status)
 	}
 	s.viewer.noteVacated(s.layout, next)
-	s.layout, t.vacated = next, slices.Collect(maps.Values(s.viewer.vacated))
+	s.layout, s.hostVersion, t.vacated = next, hostVersion, slices.Collect(maps.Values(s.viewer.vacated))
 	return t, nil
+}
+
+func (s *surveyor) statusOf(device fault.Device) probe.Status {
+	if l, ok := s.listed[device]; ok {
+		return l.handle.Status()
+	}
+	return probe.Gone
 }
 
 func (s *surveyor) listConnections(mountsChanged bool) (changed bool, err error) {
@@ -246,6 +283,7 @@ func (o *owner) tablesRead(changed *tables) interest {
 
 // surveyed runs on the owner at the end of a survey. scan is the number of the scan, or 0 for another survey.
 func (o *owner) surveyed(v view, scan uint64) {
+	o.records.questions = *o.questions.Load()
 	o.records.viewed(v)
 	for _, c := range o.records.dueProbes(scan) {
 		o.probeInHelper(c)

@@ -27,6 +27,17 @@ const (
 	// During a burst of deaths, a snapshot is published this often, so that deletions start before the last probe.
 	burstPublishing = 2 * time.Millisecond
 
+	// A container has started at most containerStartTime after its image was mounted.
+	// Until then, the users of host mounts are looked for every censusPause.
+	containerStartTime = 5 * time.Second
+	censusPause        = 2 * time.Second
+	// A systemd unit unmounts its daemon's mount point within supervisorTime of the death.
+	supervisorTime = 3 * time.Second
+	// A daemon that unmounts its own staging mount ends within unmountingTime of that.
+	unmountingTime = time.Second
+	// While something else holds a hung connection that is mounted nowhere, the pause before the next search doubles between these.
+	firstRelease, lastRelease = time.Second, time.Minute
+
 	// A survey waits this long for new drivers' answers, so that the first verdicts rest on them.
 	discoveryPatience = 500 * time.Millisecond
 	// A recheck calls the driver of a broken volume if its last answer is older than this.

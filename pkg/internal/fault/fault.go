@@ -6,6 +6,8 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"slices"
+	"strings"
 	"time"
 )
 
@@ -16,7 +18,13 @@ type Device uint32
 // NewDevice joins a major and a minor number.
 func NewDevice(major, minor uint32) Device { return Device(major<<20 | minor) }
 
-func (d Device) String() string { return fmt.Sprintf("%d:%d", d>>20, d&(1<<20-1)) }
+// Numbers returns the major and the minor number.
+func (d Device) Numbers() (major, minor uint32) { return uint32(d >> 20), uint32(d & (1<<20 - 1)) }
+
+func (d Device) String() string {
+	major, minor := d.Numbers()
+	return fmt.Sprintf("%d:%d", major, minor)
+}
 
 // State is what is known of a connection's daemon.
 type State string
@@ -36,6 +44,9 @@ const (
 // States lists the states of connections that are shown to users.
 var States = []State{Healthy, Dead, Failing, Hung, Unknown}
 
+// UnsteadyTime is how long a daemon counts as unsteady after it has come back.
+const UnsteadyTime = 2 * time.Minute
+
 // Trigger is what made the agent look.
 type Trigger string
 
@@ -45,6 +56,12 @@ const (
 	Fanotify Trigger = "fanotify"
 	Scan     Trigger = "scan"
 )
+
+// Within reports whether a clean, absolute path is a folder or lies below it.
+func Within(path, folder string) bool {
+	rest, found := strings.CutPrefix(path, folder)
+	return found && folder != "" && (rest == "" || rest[0] == '/' || folder == "/")
+}
 
 // PodUID is a pod's UID or, for a static pod, the hash that kubelet uses instead.
 type PodUID string
@@ -69,7 +86,7 @@ const (
 	CSI      UseKind = "csi"
 	SubPath  UseKind = "subPath"
 	Flex     UseKind = "flexVolume"
-	HostPath UseKind = "hostPath" // a new pod would get the same mount again
+	HostPath UseKind = "hostPath" // or a local volume: a new pod gets whatever the host has at the path
 )
 
 // Use is a mount that kubelet made for a pod.
@@ -86,18 +103,27 @@ type Condition struct {
 	ID     uint64 // unlike Device, never reused within a process
 	Device Device
 	State  State
-	Detail string // why it is not healthy
+	Detail string // why it is not healthy; for Missing, why the plain directory may be meant
 	Cause  Cause
 
 	Trigger Trigger
 	Began   time.Time // the earliest that the state can have begun
 	Noticed time.Time
+	// Recovered is when the daemon last came back from being hung, failing or unknown.
+	Recovered time.Time
+	// Mended is when a driver last mounted a live connection where this dead one was.
+	Mended time.Time
 
 	// Plug is set if an agent made the connection, dead from the start, to cover a bare directory.
 	Plug bool
 	// Origin is where the host has a dead connection mounted outside the pods'
 	// folders, if anywhere. A driver may bind that mount into new pods.
 	Origin string
+}
+
+// Unsteady reports whether a daemon does not answer properly, or has not until lately.
+func (c Condition) Unsteady(now time.Time) bool {
+	return c.State == Hung || c.State == Failing || c.State == Unknown || c.State == Healthy && now.Sub(c.Recovered) < UnsteadyTime
 }
 
 // Connection is one FUSE connection and what kubelet has mounted of it.
@@ -107,10 +133,22 @@ type Connection struct {
 	Paths  []string
 	Uses   []Use
 	Staged []Volume // volumes whose staging mount is on this connection
+
+	// HostMounts are its mount points on the host, other than kubelet's own.
+	HostMounts []string
+	// Holders are the pods whose containers have it. They are looked for, at HoldersRead, only
+	// if it is hung or is no driver's. HostUsers leaves out those that merely have a folder above it.
+	Holders, HostUsers []PodUID
+	HoldersRead        time.Time
 }
 
-// Serving reports whether kubelet has mounted the connection for anything.
-func (c *Connection) Serving() bool { return len(c.Uses)+len(c.Staged) > 0 }
+// Serving reports whether kubelet has mounted the connection for anything, or a pod has it from the host.
+func (c *Connection) Serving() bool { return len(c.Uses)+len(c.Staged)+len(c.HostUsers) > 0 }
+
+// ServesOnlyHostPaths reports whether no driver has mounted the connection for a pod.
+func (c *Connection) ServesOnlyHostPaths() bool {
+	return len(c.Staged) == 0 && !slices.ContainsFunc(c.Uses, func(use Use) bool { return use.Kind != HostPath })
+}
 
 // Driver returns the driver of the connection's volumes, if that is known.
 func (c *Connection) Driver() string {

@@ -6,11 +6,15 @@ import "time"
 type Snapshot struct {
 	Connections []*Connection
 	Faults      []Fault
-	// Stagings has a staged volume from when it breaks until kubelet unstages it or it is live again.
+	// Stagings has each volume whose fault a new pod would inherit.
 	Stagings map[Volume]Staging
 	// StagingsPending is set for the moment in which a connection has ended, and Stagings may yet get a volume of it.
 	StagingsPending bool
 	Leftovers       []Leftover
+	// HostMounts has the state of each FUSE mount on the host that is not kubelet's, by path.
+	// One that no pod uses stays Unprobed until it is asked about.
+	HostMounts map[string]State
+	Overlays   []Overlay
 	// Drivers has every CSI driver that has been seen to serve FUSE.
 	Drivers    map[string]Driver
 	Containers Containers
@@ -20,19 +24,35 @@ type Snapshot struct {
 	SeesContainers bool
 }
 
+// Questions are what the cluster side wants the kernel side to look at.
+type Questions struct {
+	// HostMounts are to be probed, though no running pod may have them yet.
+	HostMounts map[string]bool
+	// Unmounted has the volumes for which a replacement has long been waiting, with the fault that it was to cure.
+	Unmounted map[Volume]Condition
+}
+
+// Overlay is a dead connection that a driver has repaired by mounting on top of its binds. Those
+// are one peer group, so the kernel takes the new mount off all of them when one pod is unpublished.
+type Overlay struct {
+	Condition
+	Uses []Use
+}
+
 // Supply is what a new pod on this node would get for a volume.
 type Supply string
 
 // The supplies.
 const (
-	SupplyUnknown Supply = ""      // not known yet, so nothing may be done
-	Fresh         Supply = "fresh" // a working mount, as far as can be seen
-	DeadShared    Supply = "dead"  // the dead staging mount
-	Bare          Supply = "bare"  // the staging directory with nothing mounted, on the node's disk
+	SupplyUnknown Supply = ""         // not known yet, so nothing may be done
+	Fresh         Supply = "fresh"    // a working mount, as far as can be seen
+	DeadShared    Supply = "dead"     // the dead mount at the staging path, or at the host's path
+	Bare          Supply = "bare"     // that path with nothing mounted, on the node's disk
+	Retained      Supply = "retained" // a dead mount that the driver keeps until the volume has left the node
 )
 
 // Broken reports whether a new pod is known to get no working mount.
-func (s Supply) Broken() bool { return s == DeadShared || s == Bare }
+func (s Supply) Broken() bool { return s == DeadShared || s == Bare || s == Retained }
 
 // Where says in which mount table a fault was found.
 type Where string
@@ -42,10 +62,11 @@ const (
 	OnHost      Where = "host"      // at kubelet's path for the pod
 	InContainer Where = "container" // in the container's own table
 	AtStaging   Where = "staging"   // the pod has no broken mount itself, but wants a volume whose staging is broken
+	Overlaid    Where = "overlaid"  // beneath a driver's repair, which the pod would lose along with a peer
 )
 
-// Fault is a pod's use of a mount that does not work. Of a dead mount in a
-// container, only Pod and Path are known here: the pod's spec names the volume.
+// Fault is a pod's use of a mount that does not work. Of a mount in a container, Path is the container's.
+// If kubelet was never seen to have that mounted for the pod, Kind is empty, and the pod's spec has to name the volume.
 type Fault struct {
 	Use
 	Condition
@@ -53,17 +74,34 @@ type Fault struct {
 	Supply Supply
 	// KubeletMade is set if kubelet has had the connection mounted for a pod, now or earlier.
 	KubeletMade bool
-	// Covers is set if the mount is on top of another at the same path.
-	Covers bool
+	Placing     Placing
+	// HostPoint is where the host has the connection mounted, or last had, if that is known.
+	HostPoint string
+	// HostPath is what a hostPath or local volume names on the host. The plan fills it in.
+	HostPath string
 }
 
-// Staging is a volume that kubelet has staged, but whose staging mount is dead
-// or gone. New pods would inherit the fault until kubelet unstages the volume.
+// Placing is what a mount in a container is mounted on.
+type Placing int
+
+// The placings.
+const (
+	InAnother Placing = iota // a folder of some other mount, such as a volume or /proc
+	OnImage                  // a folder of the container's root file system
+	OnTop                    // another mount at the same path
+)
+
+// Staging is a volume whose fault new pods would inherit. Either kubelet has staged it and the
+// staging mount is dead or gone, or its driver keeps one mount for all of the node's pods.
 type Staging struct {
 	Serial uint64 // tells one breakage of a volume from the next
 	Volume Volume
 	Path   string
 	Supply Supply
+	// DriversOwn is set if the mount is the driver's and no staging mount. Path is then empty unless it is known.
+	DriversOwn bool
+	// Unrestored is set if the driver's profile promised new pods a mount, and one has waited in vain.
+	Unrestored bool
 	// Condition is that of the dead connection that is, or last was, mounted at Path.
 	Condition Condition
 	// Pods have the volume mounted, or kubelet's record of it in their folder.
@@ -98,6 +136,8 @@ type Leftover struct {
 type Containers struct {
 	Read    time.Time
 	Running map[PodUID]bool
+	// MountPoints has those of each pod that has a fault in a container.
+	MountPoints map[PodUID][]string
 	// Supplies has the CSI volumes of each pod that has a fault in a container.
 	Supplies map[Volume]Supply
 }

@@ -12,7 +12,10 @@ import (
 func (h *Healer) admit() (admitted []policy.Work) {
 	for _, w := range h.pass.plan.Work {
 		if verdict, shut := h.gate(w); shut {
-			h.pass.holdUp(w, verdict)
+			// While an abort only waits, its pods are hung like any others.
+			if w.Kind != policy.Abort || verdict.Action != policy.Wait {
+				h.pass.holdUp(w, verdict)
+			}
 			h.await(verdict)
 		} else {
 			admitted = append(admitted, w)
@@ -28,21 +31,45 @@ func (p *pass) holdUp(w policy.Work, verdict policy.Verdict) {
 	}
 }
 
-// gate is the one way to a deletion, a taint or a clear. Work that has begun is asked only about a pause.
+// gate is the one way to a deletion, a taint, a clear or an abort. Work that has begun is asked only about a pause.
 func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
 	if h.paused() {
 		return h.pauseVerdict(w.Kind), true
 	}
 	switch w.Kind {
 	case policy.Replace:
-		if c := w.Cases[0]; h.work.removals[c.Pod.Key] == nil {
-			return h.work.breaker.shut(h.roundOfPod(c), h.pass.Now)
-		}
+		return h.gateReplace(w.Cases)
+	case policy.Abort:
+		return h.gateAbort(w)
 	case policy.Restage:
 		if waiting := slices.DeleteFunc(slices.Clone(w.Volumes), h.holding); len(waiting) > 0 {
 			return h.gateHold(w, waiting)
 		}
 	case policy.TearDown:
+	}
+	return policy.Verdict{}, false
+}
+
+// gateReplace lets peers go only if all of them can.
+func (h *Healer) gateReplace(all []*policy.Case) (verdict policy.Verdict, shut bool) {
+	if slices.ContainsFunc(all, func(c *policy.Case) bool { return h.work.removals[c.Pod.Key] != nil }) {
+		return policy.Verdict{}, false
+	}
+	if verdict, shut = h.backingOff(all); shut || len(all) == 1 {
+		return verdict, shut
+	}
+	return h.tryRemovals(all)
+}
+
+// backingOff asks about the pods that are deleted with no hold. The others count with their volume.
+func (h *Healer) backingOff(all []*policy.Case) (policy.Verdict, bool) {
+	for _, c := range all {
+		if len(c.Stagings) > 0 {
+			continue
+		}
+		if verdict, shut := h.work.breaker.shut(h.roundOfPod(c), h.pass.Now); shut {
+			return verdict, true
+		}
 	}
 	return policy.Verdict{}, false
 }
@@ -65,6 +92,8 @@ func (h *Healer) pauseVerdict(kind policy.WorkKind) policy.Verdict {
 		verdict.Detail = removal
 	case policy.Restage:
 		verdict.Detail = removal + " with the staged volume's other users, while the node was held"
+	case policy.Abort:
+		verdict.Detail = "its connection would have been aborted, and then " + removal
 	case policy.TearDown:
 	}
 	return verdict
@@ -94,7 +123,7 @@ func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdic
 		// A plugin that has stopped working can still accept connections.
 		answered := h.pass.Snapshot.Drivers[v.Volume.Driver].Answered
 		stale := h.work.restages[v.Volume].phase != tainting && answered.Before(policy.Latest(v.Condition.Noticed, now.Add(-answerAge)))
-		if stale && !verdict.NeedsPerson() {
+		if stale && !v.AwaitsOnlyTheAPI() && !verdict.NeedsPerson() {
 			h.recheckEvery(driverPoll)
 			return wait, true
 		}

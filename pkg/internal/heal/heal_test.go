@@ -6,8 +6,8 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 // begin starts an agent, and waits for the workloads to run.
@@ -199,7 +199,7 @@ func TestAHoldOutlastsADeletionThoughTheDriverHasRepairedTheVolume(t *testing.T)
 func TestARepairIsToldThoughItReachesTheContainerBeforeTheClaimIsRead(t *testing.T) {
 	simulate(t, 0, func(w *world) {
 		v := w.volume(false)
-		w.cfg.DriverSettings[v.Driver] = config.Driver{Wait: time.Minute}
+		w.cfg.DriverSettings[v.Driver] = profile.Profile{Wait: time.Minute}
 		w.workload(1, time.Second, v)
 		w.begin()
 		w.change(func() { w.api = apiTrouble{rate: 1, only: "/persistent", mishap: noAnswer} })

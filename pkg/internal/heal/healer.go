@@ -23,6 +23,12 @@ type Faults interface {
 	Resurvey()
 	Recheck()
 	FindStagings(of func(fault.Volume) bool)
+	Ask(fault.Questions)
+}
+
+// Connections ends a connection, if it is still hung.
+type Connections interface {
+	Abort(ctx context.Context, id uint64) error
 }
 
 // Mounts changes the host's mounts, and reports whether there was anything to change.
@@ -40,14 +46,15 @@ type Pods interface {
 
 // Options is what a Healer works with.
 type Options struct {
-	Faults   Faults
-	Mounts   Mounts
-	Pods     Pods
-	Config   *config.Source
-	Client   rest.Interface
-	Holder   *hold.Holder
-	Reporter *report.Reporter
-	Log      *slog.Logger
+	Faults      Faults
+	Mounts      Mounts
+	Connections Connections
+	Pods        Pods
+	Config      *config.Source
+	Client      rest.Interface
+	Holder      *hold.Holder
+	Reporter    *report.Reporter
+	Log         *slog.Logger
 	// Parallel is how many deletions may be under way at once.
 	Parallel int
 	// WholeNode is set if Pods knows every pod of the node, the healthy ones too. Following a deletion up needs that.
@@ -73,6 +80,7 @@ type work struct {
 	restages  map[fault.Volume]*restage
 	teardowns map[fault.PodUID]*teardown
 	removals  map[fault.PodUID]*removal
+	aborts    map[uint64]*abort
 	breaker   breaker
 	// stopping is set once the agent is being uninstalled.
 	stopping bool
@@ -94,7 +102,8 @@ func New(opts Options) *Healer {
 		Options:  opts,
 		requests: requests{results: make(chan func(), opts.Parallel)},
 		work: work{
-			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{}, breaker: breaker{},
+			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{},
+			aborts: map[uint64]*abort{}, breaker: breaker{},
 		},
 		cases: cases{incidents: map[fault.PodUID]*incident{}, counted: map[uint64]bool{}, unhealthy: map[fault.PodUID]time.Time{}},
 	}
@@ -122,6 +131,7 @@ func (h *Healer) loop(ctx context.Context, finished func() bool) {
 		case <-h.Faults.Changed():
 		case <-h.Pods.Changed():
 		case <-h.Config.Changed():
+			h.Faults.Resurvey() // a supply depends on its driver's profile
 		case <-h.Holder.Changed():
 		case <-timer.C:
 		case result := <-h.requests.results:
@@ -153,9 +163,9 @@ func (h *Healer) loop(ctx context.Context, finished func() bool) {
 
 // makePlan begins a pass. It sends the look-ups that the plan lacks, and no write.
 func (h *Healer) makePlan() {
-	last, now := &h.pass, time.Now()
+	last, now, cfg, taint := &h.pass, time.Now(), h.Config.Current(), h.Holder.Status()
 	situation := policy.Situation{
-		Now: now, Config: h.Config.Current(), Snapshot: h.Faults.Snapshot(), Pods: h.Pods,
+		Now: now, Config: cfg, Snapshot: h.withRetained(h.Faults.Snapshot(), cfg, taint), Pods: h.Pods,
 		Claims: h.lookups.claims.answers, Jobs: h.lookups.jobs.answers,
 		Removed:  func(pod fault.PodUID) bool { return h.work.removals[pod] != nil },
 		Mounters: last.Mounters.Update(h.Pods.All(), now),
@@ -163,7 +173,7 @@ func (h *Healer) makePlan() {
 	if h.WholeNode {
 		situation.Departed = last.departed(situation)
 	}
-	h.pass = pass{Situation: situation, taint: h.Holder.Status(), holdups: map[fault.PodUID]policy.Verdict{}}
+	h.pass = pass{Situation: situation, taint: taint, holdups: map[fault.PodUID]policy.Verdict{}}
 	h.followForeignTaint()
 	h.pass.Progress = h.progress()
 	h.pass.plan = h.pass.Plan()
@@ -193,9 +203,11 @@ func (h *Healer) act() {
 	h.steerTaint()
 	h.removePods(admitted)
 	h.advanceTeardowns(admitted)
+	h.abortConnections(admitted)
 	h.tell()
 	h.followUp()
 	h.awaitChanges()
+	h.askQuestions()
 }
 
 // verdictOn returns the plan's verdict, unless the gate or the API server holds the deletion up.

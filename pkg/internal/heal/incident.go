@@ -52,24 +52,11 @@ func (h *Healer) tell() {
 			in = &incident{told: map[topic]telling{}}
 			h.cases.incidents[key] = in
 		}
-		faults := keepNames(c.Faults, in.Faults)
 		in.Case = *c
-		in.Faults, in.Verdict, in.clearSince = faults, verdict, time.Time{}
+		in.Verdict, in.clearSince = verdict, time.Time{}
 		h.noteDeaths(in)
 		h.tellVerdict(in)
 	}
-}
-
-// keepNames is for a fault that has left the host and is still listed in a container, where it names no volume
-// until a claim has been read. If the fault goes before that, its repair could not be matched with any volume.
-func keepNames(now, before []fault.Fault) []fault.Fault {
-	faults := slices.Clone(now)
-	for i, f := range faults {
-		if j := slices.IndexFunc(before, func(old fault.Fault) bool { return old.ID == f.ID }); j >= 0 && f.Kind == "" {
-			faults[i] = before[j]
-		}
-	}
-	return faults
 }
 
 func (h *Healer) noteDeaths(in *incident) {
@@ -83,7 +70,7 @@ func (h *Healer) noteDeaths(in *incident) {
 		return
 	}
 	for _, f := range in.Faults {
-		if policy.Curable(f) && f.Where != fault.AtStaging && f.Kind != "" && !f.Plug && !h.cases.counted[f.ID] {
+		if f.State == fault.Dead && f.Where != fault.AtStaging && f.Where != fault.Overlaid && f.Kind != "" && !f.Plug && !h.cases.counted[f.ID] {
 			h.cases.counted[f.ID] = true
 			h.Reporter.Died(f)
 		}

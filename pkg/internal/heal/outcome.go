@@ -14,6 +14,7 @@ type successor struct {
 	pod       fault.PodUID // empty until a replacement has been seen on this node
 	oldGone   time.Time
 	liveSince time.Time
+	unmounted bool // the replacement has long been waiting for its mount
 	handedOn  bool // the replacement is broken too, and its incident carries this one on
 }
 
@@ -29,6 +30,11 @@ func (h *Healer) liveUses() liveUses {
 		for _, use := range c.Uses {
 			live[use.Pod] = append(live[use.Pod], use)
 		}
+		for _, point := range c.HostMounts {
+			for _, pod := range c.Holders {
+				live[pod] = append(live[pod], fault.Use{Pod: pod, Kind: fault.HostPath, Path: point})
+			}
+		}
 	}
 	return live
 }
@@ -39,10 +45,13 @@ func (live liveUses) restores(pod *policy.Pod, in *incident) bool {
 	ephemeral := slices.ContainsFunc(pod.Volumes, func(v policy.PodVolume) bool { return v.Ephemeral })
 	for _, f := range in.Faults {
 		same := func(use fault.Use) bool {
+			if f.Kind == fault.HostPath {
+				return use.Kind == fault.HostPath && (use.Name == f.Name || use.Path == f.HostPoint)
+			}
 			// An inline volume gets a new handle in each pod, and keeps its name.
 			return use.Volume.Driver == f.Volume.Driver && (use.Name == f.Name || f.Volume.Handle != "" && use.Volume == f.Volume || ephemeral && !pod.Pending)
 		}
-		if f.Kind != fault.HostPath && !slices.ContainsFunc(live[pod.Key], same) {
+		if !slices.ContainsFunc(live[pod.Key], same) {
 			return false
 		}
 	}
@@ -66,11 +75,13 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	if !h.seenSince(in.clearSince.Add(settleTime)) || h.awaitsFirstProbe(in.Pod) {
 		return false
 	}
-	ownFault := in.Faults[0].Where != fault.AtStaging && in.Faults[0].Kind != fault.HostPath
+	ownFault := in.Faults[0].Where != fault.AtStaging
 	switch {
 	case !ownFault || !live.restores(in.Pod, in):
 	case in.began.IsZero():
 		h.Reporter.Recovered(in.Case)
+	case in.Faults[0].Kind == fault.HostPath:
+		h.end(in, report.Repaired, in.clearSince, "its container has the host's new mount, so the pod stays")
 	case h.pass.Snapshot.SeesContainers:
 		h.end(in, report.Repaired, in.clearSince, "its driver has repaired it, so the pod stays")
 	default:
@@ -138,6 +149,7 @@ func (h *Healer) awaitReplacement(in *incident, old *policy.Pod, live liveUses, 
 	if h.cases.stuck[in.Pod.Key] && in.outcome == "" && !s.handedOn {
 		h.end(in, report.NeedsPerson, p.Now, "")
 	}
+	s.unmounted = false
 	replacement, next := h.Pods.Get(s.pod), h.cases.incidents[s.pod]
 	switch {
 	case !h.WholeNode, s.handedOn, in.outcome == report.Healed:
@@ -167,6 +179,10 @@ func (h *Healer) awaitReplacement(in *incident, old *policy.Pod, live liveUses, 
 func (h *Healer) verify(in *incident, replacement *policy.Pod, live liveUses, affected *report.Affected) bool {
 	p, s := &h.pass, &in.successor
 	mounted := p.plan.Cases[replacement.Key] == nil && live.restores(replacement, in) && !h.stillBroken(in)
+	s.unmounted = !mounted && replacement.Pending && p.passed(replacement.Arrived.Add(restoreTime))
+	if !mounted && !replacement.Pending && in.outcome == "" && slices.ContainsFunc(in.Faults, isHostPath) {
+		h.resurveyEvery(stoppingPoll) // only the container's own table shows that it has a host mount
+	}
 	switch {
 	case replacement.Finished && !s.liveSince.IsZero():
 		h.end(in, report.Healed, s.liveSince, "its replacement has had a live mount, and has run to its end")
@@ -196,3 +212,5 @@ func (h *Healer) verify(in *incident, replacement *policy.Pod, live liveUses, af
 	}
 	return false
 }
+
+func isHostPath(f fault.Fault) bool { return f.Kind == fault.HostPath }

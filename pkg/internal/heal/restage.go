@@ -1,6 +1,7 @@
 package heal
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
@@ -33,6 +34,11 @@ type holdRecord struct {
 
 func (r *restage) holding() bool {
 	return slices.Contains([]phase{removing, unmounting, clearing, retrying}, r.phase)
+}
+
+// underWay also counts the phases just before and after a hold.
+func (r *restage) underWay() bool {
+	return r.holding() || r.phase == following || r.phase == tainting || r.phase == plugging
 }
 
 func (h *Healer) holding(v *policy.StagedVolume) bool {
@@ -70,7 +76,7 @@ func (h *Healer) restageOf(s fault.Staging) *restage {
 	r := h.work.restages[s.Volume]
 	// A hold goes on if the path shows another dead mount, as when one was beneath the first.
 	if r == nil || r.serial != s.Serial && !r.holding() {
-		r = &restage{machine: machine{subject: "restage " + s.Path, phase: idle}}
+		r = &restage{machine: machine{subject: "restage " + cmp.Or(s.Path, s.Volume.Handle), phase: idle}}
 		h.work.restages[s.Volume] = r
 	}
 	r.serial = s.Serial
@@ -182,7 +188,7 @@ func (h *Healer) mayClear(r *restage) bool {
 func (h *Healer) kubeletDone(r *restage) bool {
 	p, v := &h.pass, r.volume
 	// A driver that repairs its volumes must remember them.
-	settings := p.Config.DriverSettings[v.Volume.Driver]
+	settings := p.Config.DriverSettings.Of(v.Volume.Driver)
 	mayRemember := (v.Condition.Plug || settings.Remembers || settings.Wait > 0) && !p.Snapshot.Drivers[v.Volume.Driver].Started.After(v.Condition.Noticed)
 	switch {
 	case !r.hold.leftDead, mayRemember, v.Watched.IsZero():
@@ -200,7 +206,7 @@ func (h *Healer) kubeletDone(r *restage) bool {
 
 // needsPlug also holds while the supply is unknown, as it is for a moment after any change.
 func (h *Healer) needsPlug(r *restage) bool {
-	return h.pass.MayChangeMounts() && !r.change.needless && r.volume.Supply != fault.DeadShared
+	return h.pass.MayChangeMounts() && !r.change.needless && r.volume.Supply != fault.DeadShared && !r.volume.DriversOwn
 }
 
 func (h *Healer) restageEntered(r *restage, from phase, deadline time.Time) {
@@ -255,12 +261,16 @@ func (h *Healer) stepRestage(r *restage) {
 		}
 		r.hold.hadMounts = r.hold.hadMounts || len(v.Pods) > 0
 		r.hold.leftDead = r.hold.leftDead || r.phase != removing && v.Supply == fault.DeadShared
-		h.recheckEvery(unstagePoll)
+		if !v.AwaitsOnlyTheAPI() {
+			h.recheckEvery(unstagePoll)
+		}
 	}
 	switch r.phase {
 	case following:
 		h.recheckEvery(driverPoll)
 	case tainting:
+		// Another agent's hold may clear the mount before this one's begins.
+		r.hold.leftDead = r.hold.leftDead || v.Deserted() && v.Supply == fault.DeadShared
 		h.recheckEvery(slowPoll)
 	case removing:
 		if p.passed(r.entered.Add(foldersPoll)) {

@@ -1,9 +1,12 @@
 package heal
 
 import (
+	"maps"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
 // polls remembers when each kind of second look was last asked for.
@@ -79,12 +82,34 @@ func (h *Healer) awaitChanges() {
 			h.resurveyEvery(slowPoll)
 		}
 	}
+	for _, c := range h.pass.Snapshot.Connections {
+		// Nothing announces that a driver is back, and an abort waits for that.
+		if c.State == fault.Hung && h.pass.Config.AbortHungAfter > 0 {
+			h.recheckEvery(slowPoll)
+		}
+	}
 	for _, t := range plan.Teardowns {
 		h.await(t.Verdict)
 		if t.Verdict.Action == policy.Wait && t.Verdict.Until.IsZero() {
 			h.resurveyEvery(stoppingPoll)
 		}
 	}
+}
+
+// askQuestions has the kernel side look at what the plan and the open incidents depend on.
+func (h *Healer) askQuestions() {
+	q := fault.Questions{HostMounts: maps.Clone(h.pass.plan.HostMounts), Unmounted: map[fault.Volume]fault.Condition{}}
+	for _, in := range h.cases.incidents {
+		for _, f := range in.Faults {
+			switch {
+			case f.Kind == fault.HostPath && f.HostPoint != "" && in.outcome != report.Healed:
+				q.HostMounts[f.HostPoint] = true
+			case in.successor.unmounted && policy.Curable(f):
+				q.Unmounted[f.Volume] = f.Condition
+			}
+		}
+	}
+	h.Faults.Ask(q)
 }
 
 func (h *Healer) await(verdict policy.Verdict) {

@@ -82,6 +82,7 @@ func locked[V any](a *simAgent, get func() V) V {
 func (a *simAgent) Changed() <-chan struct{} { return a.changed }
 func (*simAgent) Synced() bool               { return true }
 func (*simAgent) Trouble() policy.Trouble    { return policy.Trouble{} }
+func (*simAgent) Ask(fault.Questions)        {}
 func (*simAgent) Recheck()                   {} // each step of the world is one
 
 func (a *simAgent) Snapshot() *fault.Snapshot {

@@ -14,6 +14,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 const tick = 250 * time.Millisecond
@@ -156,7 +157,7 @@ func simulate(t *testing.T, seed uint64, scenario func(*world)) {
 			t: t, random: rand.New(rand.NewPCG(seed, 0)), luck: rand.New(rand.NewPCG(seed, 1)), cfg: config.Default(),
 			driverStarted: time.Now(), changes: map[fault.MountAction]int{},
 		}
-		w.cfg.DriverSettings[rememberingDriver] = config.Driver{Wait: 5 * time.Second}
+		w.cfg.DriverSettings[rememberingDriver] = profile.Profile{Wait: 5 * time.Second}
 		defer func() {
 			for len(w.agents) > 0 {
 				w.stop(w.agents[0])
@@ -184,7 +185,7 @@ func (w *world) workload(replicas int, grace time.Duration, volumes ...*simVolum
 		Namespace: "ns", Grace: grace, Owner: policy.Owner{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: name, UID: name},
 	}}
 	for _, v := range volumes {
-		template.Volumes = append(template.Volumes, policy.PodVolume{Claim: v.Handle, MountPaths: []string{"/" + v.Handle}})
+		template.Volumes = append(template.Volumes, policy.PodVolume{Claim: v.Handle, Mounts: []policy.VolumeMount{{Path: "/" + v.Handle}}})
 	}
 	for range replicas {
 		w.unplaced = append(w.unplaced, template)

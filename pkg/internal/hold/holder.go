@@ -5,6 +5,7 @@
 package hold
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -115,34 +116,36 @@ func (h *Holder) Run(ctx context.Context) {
 
 // level reads the Node, and writes it until a reading shows the taint as wanted.
 func (h *Holder) level(ctx context.Context) (wrote bool, err error) {
+	var refused error // by the last write; a conflict is another writer's doing, and soon over
 	for writes := 0; ; writes++ {
 		sent := time.Now()
 		node, err := getNode(ctx, h.client, h.node)
 		if err != nil {
 			return wrote, err
 		}
-		want := h.observe(taintOf(node), sent)
+		want := h.observe(node, sent)
 		if want == taintOf(node) {
 			return wrote, nil
 		}
 		if writes == maxWrites {
-			return wrote, errNotKept
+			return wrote, cmp.Or(refused, errNotKept)
 		}
 		wrote = true
-		if err = writeTaint(ctx, h.client, node, want); apierrors.IsConflict(err) {
+		if refused = writeTaint(ctx, h.client, node, want); apierrors.IsConflict(refused) {
 			h.disown(want)
-		} else if err != nil {
-			return wrote, err
+		} else if refused != nil {
+			return wrote, refused
 		}
 	}
 }
 
 // observe takes a reading, and returns the taint to write, or else the one that was read.
-func (h *Holder) observe(read taint, sent time.Time) taint {
+func (h *Holder) observe(node *corev1.Node, sent time.Time) taint {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	defer h.changed.Raise()
-	now, before := time.Now(), h.state.status
+	read, now, before := taintOf(node), time.Now(), h.state.status
+	h.state.status.Attached = attachedTo(node)
 	h.state.observe(read, sent, now)
 	switch {
 	case read.on && !before.On():

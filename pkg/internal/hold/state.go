@@ -18,6 +18,8 @@ type Status struct {
 	// Lost is when the taint was found gone though it was wanted. Another agent may have seen the work finish first.
 	Lost    time.Time
 	Trouble policy.Trouble
+	// Attached has the CSI volumes in the Node's status.
+	Attached []fault.Volume
 
 	taint   taint
 	read    time.Time // when the last reading was asked for
@@ -90,7 +92,7 @@ func (s *state) observe(t taint, sent, now time.Time) {
 	delete(s.own, status.taint) // if it comes back, another agent has written it
 	if !t.on {
 		s.spans = append(s.spans, span{status.Since, now})
-		if *status, s.wish.release = (Status{read: sent, Trouble: status.Trouble}), (taint{}); s.wish.holds() {
+		if *status, s.wish.release = (Status{read: sent, Trouble: status.Trouble, Attached: status.Attached}), (taint{}); s.wish.holds() {
 			status.Lost = now
 		}
 		return

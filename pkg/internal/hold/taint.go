@@ -64,6 +64,16 @@ func taintOf(node *corev1.Node) taint {
 	return taint{true, node.Spec.Taints[i].Value}
 }
 
+func attachedTo(node *corev1.Node) (volumes []fault.Volume) {
+	for _, attached := range node.Status.VolumesAttached {
+		if name, isCSI := strings.CutPrefix(string(attached.Name), "kubernetes.io/csi/"); isCSI {
+			driver, handle, _ := strings.Cut(name, "^")
+			volumes = append(volumes, fault.Volume{Driver: driver, Handle: handle})
+		}
+	}
+	return volumes
+}
+
 // deadline is for a taint that was first seen at some time. No value, or one too far ahead, counts as the longest hold.
 func (t taint) deadline(seen time.Time) time.Time {
 	digits, _, _ := strings.Cut(t.value, ".")

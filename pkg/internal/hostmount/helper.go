@@ -19,6 +19,7 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
 // HelperCommand is the argument with which the agent's binary must call Serve.
@@ -105,13 +106,8 @@ func enterHost(dir kubelet.Dir) error {
 	if err := unix.Stat(string(dir), &here); err != nil {
 		return fmt.Errorf("stat %q: %w", dir, err)
 	}
-	namespace, err := unix.Open("/proc/1/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return fmt.Errorf("open the host's mount namespace: %w", err)
-	}
-	defer unix.Close(namespace)
-	if err := errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(namespace, unix.CLONE_NEWNS)); err != nil {
-		return fmt.Errorf("enter the host's mount namespace: %w", err)
+	if err := mounts.EnterHost(); err != nil {
+		return err
 	}
 	if unix.Stat(string(dir), &there) != nil || here.Dev != there.Dev || here.Ino != there.Ino {
 		return fmt.Errorf("PID 1 does not have kubelet's directory at %q", dir)

@@ -118,6 +118,41 @@ func (d Dir) PodOf(path string) (fault.PodUID, bool) {
 	return fault.PodUID(pod), inPods && below && pod != ""
 }
 
+// HasPod reports whether kubelet has a folder for a pod.
+func (d Dir) HasPod(pod fault.PodUID) bool {
+	_, err := os.Lstat(d.join("pods", string(pod)))
+	return err == nil
+}
+
+// Link is a pod's CSI target at which the driver has put a symbolic link, and no mount.
+type Link struct {
+	fault.Use
+	To string
+}
+
+// Links lists those among the targets that are not known to be mounted.
+func (d Dir) Links(mounted func(path string) bool) (links []Link) {
+	for _, pod := range names(d.join("pods")) {
+		volumes := d.join("pods", pod, "volumes", csiPlugin)
+		for _, name := range names(volumes) {
+			folder := volumes + "/" + name
+			if mounted(folder + "/mount") {
+				continue
+			}
+			to, err := os.Readlink(folder + "/mount")
+			if err != nil {
+				continue
+			}
+			if !filepath.IsAbs(to) {
+				to = folder + "/" + to
+			}
+			volume, _ := ReadVolume(folder)
+			links = append(links, Link{fault.Use{Pod: fault.PodUID(pod), Kind: fault.CSI, Name: name, Volume: volume, Path: folder + "/mount"}, filepath.Clean(to)})
+		}
+	}
+	return links
+}
+
 // CSIUses lists the CSI volumes for which kubelet has a record in a pod's folder, mounted or not.
 func (d Dir) CSIUses() []fault.Use {
 	var uses []fault.Use

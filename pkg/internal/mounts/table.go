@@ -1,4 +1,4 @@
-// Package mounts reads mount tables, and tells when this process's own has changed.
+// Package mounts reads mount tables, and tells when one has changed.
 package mounts
 
 import (
@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"iter"
 	"os"
+	"path"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -29,9 +31,36 @@ type Mount struct {
 	Covers bool
 	// Propagates is set if mounts made elsewhere can appear below this one.
 	Propagates bool
+	// PeerGroup is not zero if what is mounted on this mount, or unmounted from it, is so on its peers too.
+	PeerGroup int
+	// On is the folder that a FUSE mount hides, and Beneath the mount that it covers, if any.
+	On      Folder
+	Beneath Bind
+	// InHost is set if Path is valid only in the host's mount namespace.
+	InHost bool
 	// Owner is set for a FUSE mount without allow_other, which only that user may use.
 	Owner *Owner
 }
+
+// Folder is a place in a file system, whatever path leads there.
+type Folder struct {
+	Device fault.Device
+	Path   string // from the file system's own root
+}
+
+// Within reports whether a folder is another, or lies below it.
+func (f Folder) Within(other Folder) bool {
+	return f.Device == other.Device && fault.Within(f.Path, other.Path)
+}
+
+// Bind is the same for binds of one folder that are peers.
+type Bind struct {
+	Folder
+	PeerGroup int
+}
+
+// Source returns the folder that is mounted.
+func (m Mount) Source() Folder { return Folder{m.Device, m.Root} }
 
 // PlugSource is the source that the agent gives its own mounts, so that any later agent knows them.
 const PlugSource = "fusewatch-plug"
@@ -64,6 +93,9 @@ const outside = -1
 
 // Self is this process's own mountinfo file.
 const Self = "/proc/self/mountinfo"
+
+// Host is that of the node's init process. It needs hostPID.
+const Host = "/proc/1/mountinfo"
 
 // Read reads a mountinfo file.
 func Read(path string) (*Table, error) {
@@ -111,6 +143,19 @@ func (t *Table) Visible(wanted func(fuse bool, path string) bool) iter.Seq[Mount
 	}
 }
 
+// Has reports whether a file system is mounted anywhere, covered or not.
+func (t *Table) Has(device fault.Device) bool {
+	return slices.ContainsFunc(t.infos, func(info *mountinfo.Info) bool { return deviceOf(info) == device })
+}
+
+// Paths lists the mount points.
+func (t *Table) Paths() (paths []string) {
+	for _, info := range t.infos {
+		paths = append(paths, strings.Clone(info.Mountpoint))
+	}
+	return paths
+}
+
 // Containing returns the mount on which an absolute, clean path lies.
 func (t *Table) Containing(path string) (Mount, bool) {
 	top, entry := t.resolve(path)
@@ -148,7 +193,8 @@ func (t *Table) resolve(path string) (top *mountinfo.Info, entry string) {
 func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 	// The parser's strings are parts of whole lines, which should not be kept alive.
 	m := Mount{
-		Device:     fault.NewDevice(uint32(info.Major), uint32(info.Minor)),
+		Device:     deviceOf(info),
+		PeerGroup:  peerGroup(info),
 		Type:       strings.Clone(info.FSType),
 		Path:       strings.Clone(info.Mountpoint),
 		Root:       strings.Clone(info.Root),
@@ -156,16 +202,47 @@ func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 		Propagates: strings.Contains(info.Optional, "shared:") || strings.Contains(info.Optional, "master:"),
 	}
 	if below := t.byID[info.Parent]; below != nil {
-		m.Covers = below.Mountpoint == info.Mountpoint
+		if m.Covers = below.Mountpoint == info.Mountpoint; m.Covers {
+			m.Beneath = Bind{Folder{deviceOf(below), strings.Clone(below.Root)}, peerGroup(below)}
+		}
 	}
 	m.Entry = m.Path
 	if entry != "" && len(entry) < len(m.Path) {
 		m.Entry = m.Path[:len(entry)]
 	}
 	if m.IsFUSE() {
-		m.Owner = owner(info.VFSOptions)
+		m.Owner, m.On = owner(info.VFSOptions), t.hiddenBy(info)
 	}
 	return m
+}
+
+func deviceOf(info *mountinfo.Info) fault.Device {
+	return fault.NewDevice(uint32(info.Major), uint32(info.Minor))
+}
+
+func peerGroup(info *mountinfo.Info) int {
+	_, rest, _ := strings.Cut(info.Optional, "shared:")
+	digits, _, _ := strings.Cut(rest, " ")
+	if digits == "" {
+		return 0
+	}
+	group, _ := strconv.Atoi(digits)
+	return group
+}
+
+// hiddenBy looks past earlier FUSE mounts at the same path.
+func (t *Table) hiddenBy(info *mountinfo.Info) Folder {
+	below := t.byID[info.Parent]
+	for range t.infos {
+		if below == nil || below.Mountpoint != info.Mountpoint || !isFUSE(below.FSType) {
+			break
+		}
+		below = t.byID[below.Parent]
+	}
+	if below == nil {
+		return Folder{}
+	}
+	return Folder{deviceOf(below), path.Join(below.Root, strings.TrimPrefix(info.Mountpoint, below.Mountpoint))}
 }
 
 func owner(options string) *Owner {

@@ -23,8 +23,10 @@ func onlyFUSE(fuse bool, _ string) bool { return fuse }
 
 func TestOnlyTopmostMountsAreVisible(t *testing.T) {
 	want := []Mount{
-		{Device: fault.NewDevice(0, 41), Type: "fuse.b", Path: "/covered", Root: "/", Entry: "/covered", Covers: true, Owner: &Owner{7, 8}},
-		{Device: fault.NewDevice(0, 45), Type: "fuseblk", Path: "/covered/a b\nc\xff", Root: "/sub", Entry: "/covered", Propagates: true},
+		{Device: fault.NewDevice(0, 41), Type: "fuse.b", Path: "/covered", Root: "/", Entry: "/covered", Covers: true, Owner: &Owner{7, 8},
+			On: Folder{fault.NewDevice(8, 1), "/covered"}, Beneath: Bind{Folder: Folder{fault.NewDevice(0, 40), "/"}}},
+		{Device: fault.NewDevice(0, 45), Type: "fuseblk", Path: "/covered/a b\nc\xff", Root: "/sub", Entry: "/covered", Propagates: true,
+			On: Folder{fault.NewDevice(0, 41), "/a b\nc\xff"}},
 	}
 	if got := slices.Collect(Parse([]byte(table)).Visible(onlyFUSE)); !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v", got)

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Watch follows changes to this process's mount table.
+// Watch follows changes to a mount table.
 type Watch struct {
 	// Polling mountinfo consumes the change, so each of the two uses has its own descriptor.
 	waitFD, versionFD int
@@ -19,16 +19,16 @@ type Watch struct {
 	version uint64
 }
 
-// NewWatch starts following changes.
-func NewWatch() (*Watch, error) {
+// NewWatch starts following changes to a mountinfo file.
+func NewWatch(table string) (*Watch, error) {
 	var w Watch
 	var errs [3]error
-	w.waitFD, errs[0] = unix.Open(Self, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	w.versionFD, errs[1] = unix.Open(Self, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	w.waitFD, errs[0] = unix.Open(table, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	w.versionFD, errs[1] = unix.Open(table, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	w.stopFD, errs[2] = unix.Eventfd(0, unix.EFD_CLOEXEC)
 	if err := errors.Join(errs[:]...); err != nil {
 		w.Close()
-		return nil, fmt.Errorf("watch %s: %w", Self, err)
+		return nil, fmt.Errorf("watch %s: %w", table, err)
 	}
 	return &w, nil
 }

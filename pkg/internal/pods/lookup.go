@@ -3,6 +3,7 @@ package pods
 import (
 	"context"
 	"fmt"
+	"path"
 	"slices"
 
 	batchv1 "k8s.io/api/batch/v1"
@@ -32,8 +33,10 @@ func Claim(ctx context.Context, client rest.Interface, which policy.Claim) (poli
 		source.Kind, source.Volume = fault.CSI, fault.Volume{Driver: spec.CSI.Driver, Handle: spec.CSI.VolumeHandle}
 	case spec.FlexVolume != nil:
 		source.Kind, source.Volume.Driver = fault.Flex, spec.FlexVolume.Driver
-	case spec.HostPath != nil || spec.Local != nil:
-		source.Kind = fault.HostPath
+	case spec.HostPath != nil:
+		source.Kind, source.HostPath = fault.HostPath, path.Clean(spec.HostPath.Path)
+	case spec.Local != nil:
+		source.Kind, source.HostPath = fault.HostPath, path.Clean(spec.Local.Path)
 	}
 	return source, nil
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"path"
 	"slices"
+	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -28,6 +29,7 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		Finished:         finished(pod),
 		RunsToCompletion: pod.Spec.RestartPolicy != corev1.RestartPolicyAlways,
 		PassesTaint:      slices.ContainsFunc(pod.Spec.Tolerations, toleratesHold) || namesItsNode(pod),
+		MayMount:         slices.ContainsFunc(pod.Spec.Containers, mayMount) || slices.ContainsFunc(pod.Spec.InitContainers, mayMount),
 		Grace:            corev1.DefaultTerminationGracePeriodSeconds * time.Second,
 	}
 	if hash, ok := pod.Annotations[corev1.MirrorPodAnnotationKey]; ok {
@@ -55,11 +57,11 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		case v.FlexVolume != nil:
 			volume.Source.Kind, volume.Source.Volume.Driver = fault.Flex, v.FlexVolume.Driver
 		case v.HostPath != nil:
-			volume.Source.Kind = fault.HostPath
+			volume.Source.Kind, volume.Source.HostPath = fault.HostPath, path.Clean(v.HostPath.Path)
 		default:
 			continue
 		}
-		volume.MountPaths = mountPaths(pod, v.Name)
+		volume.Mounts = mountsOf(pod, v.Name)
 		p.Volumes = append(p.Volumes, volume)
 	}
 	// A pod with a claim is an application, which a restage may have to replace.
@@ -69,7 +71,7 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 
 func mountsForHost(container corev1.Container) bool {
 	return slices.ContainsFunc(container.VolumeMounts, func(mount corev1.VolumeMount) bool {
-		return mount.MountPropagation != nil && *mount.MountPropagation == corev1.MountPropagationBidirectional
+		return propagationOf(mount) == policy.ToHost
 	})
 }
 
@@ -85,17 +87,48 @@ func started(pod *corev1.Pod) bool {
 		slices.ContainsFunc(pod.Status.InitContainerStatuses, hasRun) || slices.ContainsFunc(pod.Status.ContainerStatuses, hasRun)
 }
 
-func mountPaths(pod *corev1.Pod, volume string) (paths []string) {
-	for _, containers := range [][]corev1.Container{pod.Spec.InitContainers, pod.Spec.Containers} {
-		for i := range containers {
-			for _, mount := range containers[i].VolumeMounts {
-				if mount.Name == volume {
-					paths = append(paths, path.Join("/", mount.MountPath))
-				}
+func mountsOf(pod *corev1.Pod, volume string) (all []policy.VolumeMount) {
+	add := func(container *corev1.Container, duringInit bool) {
+		for _, mount := range container.VolumeMounts {
+			if mount.Name == volume {
+				all = append(all, policy.VolumeMount{Path: path.Join("/", mount.MountPath), SubPath: mount.SubPath, Propagation: propagationOf(mount), DuringInit: duringInit})
 			}
 		}
 	}
-	return paths
+	for i := range pod.Spec.InitContainers {
+		container := &pod.Spec.InitContainers[i]
+		isSidecar := container.RestartPolicy != nil && *container.RestartPolicy == corev1.ContainerRestartPolicyAlways
+		add(container, !isSidecar)
+	}
+	for i := range pod.Spec.Containers {
+		add(&pod.Spec.Containers[i], false)
+	}
+	return all
+}
+
+func propagationOf(mount corev1.VolumeMount) policy.Propagation {
+	switch {
+	case mount.MountPropagation == nil:
+		return policy.NoPropagation
+	case *mount.MountPropagation == corev1.MountPropagationBidirectional:
+		return policy.ToHost
+	case *mount.MountPropagation == corev1.MountPropagationHostToContainer:
+		return policy.FromHost
+	default:
+		return policy.NoPropagation
+	}
+}
+
+func mayMount(container corev1.Container) bool {
+	security := container.SecurityContext
+	if security == nil {
+		return false
+	}
+	allowsMounts := func(c corev1.Capability) bool {
+		name := strings.TrimPrefix(strings.ToUpper(string(c)), "CAP_")
+		return name == "SYS_ADMIN" || name == "ALL"
+	}
+	return security.Privileged != nil && *security.Privileged || security.Capabilities != nil && slices.ContainsFunc(security.Capabilities.Add, allowsMounts)
 }
 
 // finished does not wait for the phase, which changes only once the sidecars have stopped too.

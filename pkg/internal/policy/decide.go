@@ -31,7 +31,7 @@ type Case struct {
 	Verdict  Verdict
 }
 
-// Curable reports whether a new pod could do better than one with this fault.
+// Curable reports whether a driver could give a new pod something better than this fault.
 func Curable(f fault.Fault) bool { return f.State == fault.Dead && f.Kind != fault.HostPath }
 
 // decide judges one pod by itself. For a user of a broken staged volume, that is only a part of the verdict.
@@ -44,7 +44,11 @@ func (p *planner) decide(c *Case) Verdict {
 		return spare(Finished)
 	}
 	cause, refusal := p.firstPastRepair(c)
-	if refusal != "" {
+	switch refusal {
+	case "", HostPathNotListed:
+	case HostPath:
+		return p.awaitHost(cause)
+	default:
 		return spare(refusal)
 	}
 	// No wait ends without a second look at the mounts.
@@ -54,7 +58,10 @@ func (p *planner) decide(c *Case) Verdict {
 	if verdict := p.eligible(c); verdict.Action != Delete {
 		return verdict
 	}
-	if by := p.repairBy(cause); by.After(cause.Noticed) && surveyed.Before(by) {
+	if refusal != "" {
+		return spare(refusal)
+	}
+	if by := p.repairBy(pod, cause); by.After(cause.Noticed) && surveyed.Before(by) {
 		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
 	}
 	if trouble, unread := p.unread[pod.Key]; unread {
@@ -75,25 +82,35 @@ func (p *planner) decide(c *Case) Verdict {
 // firstPastRepair returns the fault for which the pod would go first, or why there is none.
 func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
 	refusal = NotDead
+	var unlisted fault.Fault
 	for _, f := range c.Faults {
+		onHost := f.Kind == fault.HostPath
 		switch {
+		case f.State == fault.Missing && onHost:
+			refusal = BareHostPath
 		case f.State == fault.Missing && !p.justLanded(c.Pod, f):
 			return f, PlainDirectory
 		case f.State != fault.Dead && f.State != fault.Missing:
-		case f.Kind == fault.HostPath:
-			refusal = HostPath
-		case f.Volume.Driver == "" && f.Kind != "":
+		case onHost && f.Supply != fault.Fresh:
+			return f, HostPath
+		case onHost && !p.listed(c.Pod, f.HostPath, f.HostPoint):
+			unlisted = f
+		case !onHost && f.Volume.Driver == "" && f.Kind != "":
 			return f, UnknownVolume
 		case f.Volume.Driver != "" && !p.Config.Drivers.Passes(f.Volume.Driver):
 			refusal = DriverExcluded
-		case first.State == "" || p.repairBy(f).Before(p.repairBy(first)):
+		case first.State == "" || p.repairBy(c.Pod, f).Before(p.repairBy(c.Pod, first)):
 			first = f
 		}
 	}
-	if first.State == "" {
+	switch {
+	case first.State != "":
+		return first, ""
+	case unlisted.State != "" && refusal == NotDead:
+		return unlisted, HostPathNotListed
+	default:
 		return first, refusal
 	}
-	return first, ""
 }
 
 // justLanded reports whether a pod on a bare staging directory has written nothing there yet, or next to nothing.
@@ -101,14 +118,6 @@ func (p *planner) justLanded(pod *Pod, f fault.Fault) bool {
 	progress := p.Progress[f.Volume]
 	duringHold := progress.Stage == Holding && pod.Arrived.After(progress.Began)
 	return f.Supply.Broken() && (!pod.Started || duringHold)
-}
-
-// repairBy returns when the wait for a driver's own repair ends. No driver repairs a plug.
-func (p *planner) repairBy(f fault.Fault) time.Time {
-	if f.Plug {
-		return f.Noticed
-	}
-	return f.Noticed.Add(p.Config.DriverSettings[f.Volume.Driver].Wait)
 }
 
 func (p *planner) driverDown(since time.Time, detail string) Verdict {

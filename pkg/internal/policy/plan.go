@@ -46,8 +46,9 @@ type Plan struct {
 	Teardowns     map[fault.PodUID]*Teardown
 	Work          []Work
 	// The look-ups that the plan rests on, answered or not.
-	Claims map[Claim]bool
-	Jobs   map[string]*Pod
+	Claims     map[Claim]bool
+	Jobs       map[string]*Pod
+	HostMounts map[string]bool
 }
 
 // WorkKind is a remedy.
@@ -55,9 +56,10 @@ type WorkKind string
 
 // The kinds of work.
 const (
-	Replace  WorkKind = "replace"  // delete one pod
+	Replace  WorkKind = "replace"  // delete one pod, or the peers of a repair
 	Restage  WorkKind = "restage"  // taint the node, and delete all users of some staged volumes
 	TearDown WorkKind = "teardown" // clear or plug what keeps one stopped pod from ending
+	Abort    WorkKind = "abort"    // end a hung connection, whose pods are then healed like any others
 )
 
 // Work passes the gate, or is held up there, as a whole.
@@ -66,6 +68,8 @@ type Work struct {
 	Cases    []*Case         // the pods to delete
 	Volumes  []*StagedVolume // for Restage: volumes that share a pod go together
 	Teardown *Teardown       // for TearDown
+	// Connection is for Abort, whose Cases and Volumes are those that would follow.
+	Connection *fault.Connection
 }
 
 type planner struct {
@@ -73,6 +77,8 @@ type planner struct {
 	plan Plan
 	// unread has the broken pods that cannot be judged until a claim of theirs has been read.
 	unread map[fault.PodUID]Trouble
+	// goesWithPeers has a pod while it is judged without the wait for its driver.
+	goesWithPeers map[fault.PodUID]bool
 }
 
 // MayChangeMounts reports whether the agent is allowed, and able, to clear and plug.
@@ -82,23 +88,45 @@ func (s Situation) MayChangeMounts() bool {
 
 // Plan decides. Dry run, back-off and the node's budget are left to the gate.
 func (s Situation) Plan() Plan {
-	p := &planner{Situation: s, unread: map[fault.PodUID]Trouble{}, plan: Plan{
-		Cases: map[fault.PodUID]*Case{}, StagedVolumes: map[fault.Volume]*StagedVolume{}, Teardowns: map[fault.PodUID]*Teardown{},
-		Claims: map[Claim]bool{}, Jobs: map[string]*Pod{},
-	}}
-	p.collectCases()
-	p.planStagedVolumes()
-	for _, c := range p.plan.Cases {
-		if len(c.Stagings) > 0 {
-			continue
-		}
-		if c.Verdict = p.decide(c); c.Verdict.Action == Delete {
-			p.plan.Work = append(p.plan.Work, Work{Kind: Replace, Cases: []*Case{c}})
-		}
-	}
+	p := newPlanner(s)
+	p.decideAll()
+	p.planAborts()
 	p.tellPossibleUsers()
 	p.planTeardowns()
 	return p.plan
+}
+
+func newPlanner(s Situation) *planner {
+	return &planner{Situation: s, unread: map[fault.PodUID]Trouble{}, goesWithPeers: map[fault.PodUID]bool{}, plan: Plan{
+		Cases: map[fault.PodUID]*Case{}, StagedVolumes: map[fault.Volume]*StagedVolume{}, Teardowns: map[fault.PodUID]*Teardown{},
+		Claims: map[Claim]bool{}, Jobs: map[string]*Pod{}, HostMounts: map[string]bool{},
+	}}
+}
+
+// decideAll gives each pod with a fault its verdict.
+func (p *planner) decideAll() {
+	p.collectCases()
+	p.planStagedVolumes()
+	for _, c := range p.plan.Cases {
+		if len(c.Stagings) == 0 {
+			c.Verdict = p.decide(c)
+		}
+	}
+	withPeers := map[*Case]bool{}
+	for _, all := range p.findPeers() {
+		together := p.judgePeers(all)
+		if len(together) > 0 {
+			p.plan.Work = append(p.plan.Work, Work{Kind: Replace, Cases: together})
+		}
+		for _, c := range together {
+			withPeers[c] = true
+		}
+	}
+	for _, c := range p.plan.Cases {
+		if c.Verdict.Action == Delete && len(c.Stagings) == 0 && !withPeers[c] {
+			p.plan.Work = append(p.plan.Work, Work{Kind: Replace, Cases: []*Case{c}})
+		}
+	}
 }
 
 func (p *planner) claim(claim Claim) Answer[Source] {
@@ -113,20 +141,30 @@ func (p *planner) job(pod *Pod) Answer[JobRule] {
 
 func (p *planner) collectCases() {
 	// The host's faults come first, since they name their volume without a look-up.
-	for _, named := range []bool{true, false} {
+	for _, where := range []fault.Where{fault.OnHost, fault.InContainer} {
 		for _, f := range p.Snapshot.Faults {
-			if named != (f.Kind != "") {
+			if f.Where != where {
 				continue
 			}
 			pod := p.Pods.Get(f.Pod)
-			if pod == nil {
+			if pod == nil || p.meansPlainDirectory(f) {
 				continue
 			}
-			if named || p.nameVolume(pod, &f) {
-				p.addFault(pod, f)
+			named := where == fault.OnHost || f.State == fault.Missing && f.Kind != ""
+			if !named && !p.nameVolume(pod, &f) {
+				continue
 			}
+			if f.Kind == fault.HostPath {
+				p.findHostSupply(pod, &f)
+			}
+			p.addFault(pod, f)
 		}
 	}
+}
+
+// meansPlainDirectory lets a user say that a driver keeps its files in the staging directory itself.
+func (p *planner) meansPlainDirectory(f fault.Fault) bool {
+	return f.State == fault.Missing && f.Detail != "" && !f.Plug && !p.Config.Drivers.Passes(f.Volume.Driver)
 }
 
 func (p *planner) addFault(pod *Pod, f fault.Fault) {
@@ -135,11 +173,20 @@ func (p *planner) addFault(pod *Pod, f fault.Fault) {
 		c = &Case{Pod: pod}
 		p.plan.Cases[pod.Key] = c
 	}
-	switch {
-	case slices.ContainsFunc(c.Faults, func(other fault.Fault) bool { return other.Name == f.Name && other.ID == f.ID }):
-	case Curable(f) && len(c.Faults) > 0 && !Curable(c.Faults[0]):
-		c.Faults = slices.Insert(c.Faults, 0, f)
-	default:
+	if !slices.ContainsFunc(c.Faults, func(other fault.Fault) bool { return other.Name == f.Name && other.ID == f.ID }) {
 		c.Faults = append(c.Faults, f)
+		slices.SortStableFunc(c.Faults, func(a, b fault.Fault) int { return rank(a) - rank(b) })
+	}
+}
+
+// rank puts the fault first that a verdict is most likely to be about.
+func rank(f fault.Fault) int {
+	switch {
+	case Curable(f):
+		return 0
+	case f.State == fault.Dead, f.State == fault.Missing:
+		return 1
+	default:
+		return 2
 	}
 }

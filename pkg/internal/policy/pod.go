@@ -39,6 +39,7 @@ type Pod struct {
 	Static           bool
 	RunsToCompletion bool
 	LocalData        bool
+	MayMount         bool // a container of its could make a FUSE mount
 	PassesTaint      bool // its replacement could land during a hold
 	Mounter          bool // it is a DaemonSet's pod that makes mounts for the host, as a driver's pods do
 
@@ -57,20 +58,38 @@ func (o Owner) GroupKind() schema.GroupKind {
 
 // PodVolume is a volume in a pod's spec that could be on FUSE.
 type PodVolume struct {
-	Claim      string // if set, Source must be looked up
-	Ephemeral  bool   // the claim goes with the pod, and a replacement gets a new one
-	Source     Source
-	MountPaths []string // inside the pod's containers
+	Claim     string // if set, Source must be looked up
+	Ephemeral bool   // the claim goes with the pod, and a replacement gets a new one
+	Source    Source
+	Mounts    []VolumeMount
 }
+
+// VolumeMount is where one of a pod's containers has a volume.
+type VolumeMount struct {
+	Path, SubPath string
+	Propagation   Propagation
+	DuringInit    bool // its container ends before the others start
+}
+
+// Propagation is which way mounts pass between a container and the host.
+type Propagation int
+
+// The propagations.
+const (
+	NoPropagation Propagation = iota
+	FromHost
+	ToHost // and from it
+)
 
 // Claim names a PersistentVolumeClaim.
 type Claim struct{ Namespace, Name string }
 
 // Source is what stands behind a pod's volume. Its Kind is empty if that cannot be FUSE.
 type Source struct {
-	Kind   fault.UseKind
-	Name   string
-	Volume fault.Volume
+	Kind     fault.UseKind
+	Name     string
+	Volume   fault.Volume
+	HostPath string // of a hostPath or local volume
 }
 
 // Terminating reports whether the pod has been deleted.

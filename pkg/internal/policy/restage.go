@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 // user is a pod that wants some volumes of a group.
@@ -32,7 +33,7 @@ type group struct {
 
 func (p *planner) planStagedVolumes() {
 	for volume, staging := range p.Snapshot.Stagings {
-		if !p.Config.DriverSettings[volume.Driver].NoHold {
+		if !p.Config.DriverSettings.Of(volume.Driver).NoHold {
 			r := &StagedVolume{Staging: staging}
 			p.findUsers(r)
 			p.plan.StagedVolumes[volume] = r
@@ -44,7 +45,30 @@ func (p *planner) planStagedVolumes() {
 		if needed {
 			verdict = p.judge(g)
 		}
-		p.conclude(g, verdict, needed)
+		if verdict.Action == Spare && p.mayHealWithoutHold(g) {
+			p.dissolve(g)
+		} else {
+			p.conclude(g, verdict, needed)
+		}
+	}
+}
+
+// mayHealWithoutHold is for a mount that a driver keeps, where no hold can begin. There is no bare
+// directory for a replacement to land on, and some drivers mount again if only the daemon has died.
+func (p *planner) mayHealWithoutHold(g *group) bool {
+	return g.stage == NotBegun && !slices.ContainsFunc(g.volumes, func(r *StagedVolume) bool {
+		restores := p.Config.DriverSettings.Of(r.Volume.Driver).Restores == profile.RestoresDead
+		return !r.DriversOwn || !restores && p.Config.Restage
+	})
+}
+
+// dissolve leaves each of a group's users to be judged by itself.
+func (p *planner) dissolve(g *group) {
+	for _, r := range g.volumes {
+		delete(p.plan.StagedVolumes, r.Volume)
+	}
+	for _, u := range g.users {
+		u.Stagings, u.Faults = nil, slices.DeleteFunc(u.Faults, func(f fault.Fault) bool { return f.Where == fault.AtStaging })
 	}
 }
 
@@ -129,7 +153,7 @@ func (p *planner) replacementsAreComing(r *StagedVolume) bool {
 
 // blocksBy returns from when a dead staging mount counts as blocking a Pending pod or, if no pod wants it, kubelet.
 func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
-	if r.Supply != fault.DeadShared {
+	if r.Supply != fault.DeadShared && !r.Unrestored {
 		return time.Time{}, false
 	}
 	for _, pod := range r.Users {
@@ -141,7 +165,7 @@ func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
 			return r.unstagedBy(), true
 		}
 	}
-	return r.unstagedBy(), r.Deserted()
+	return r.unstagedBy(), r.Deserted() && r.Supply == fault.DeadShared
 }
 
 // judge decides whether to taint the node and delete all of a group's users.
@@ -221,7 +245,7 @@ func (p *planner) obstacle(u *user, g *group) string {
 // awaitDriver also ends a hold: the taint could keep the driver's own pods off the node.
 func (p *planner) awaitDriver(g *group) (Verdict, bool) {
 	for _, r := range g.volumes {
-		if r.Supply.Broken() && p.Snapshot.Drivers[r.Volume.Driver].State != fault.DriverUp {
+		if r.Supply.Broken() && !r.AwaitsOnlyTheAPI() && p.Snapshot.Drivers[r.Volume.Driver].State != fault.DriverUp {
 			return p.driverDown(r.Condition.Noticed, ""), true
 		}
 	}

@@ -15,6 +15,12 @@ const (
 	// A daemon that unmounts itself was told to stop, perhaps along with its
 	// plugin, whose socket lingers. A restage begun then would have to be given up.
 	pluginExitTime = 3 * time.Second
+	// After each step of a driver's own repair, the next gets repairStepTime.
+	repairStepTime = 20 * time.Second
+	// A host's daemon that its supervisor restarts at once is not worth an Event of its own.
+	hostPatience = 5 * time.Second
+	// longAfter is beyond any wait that a user would configure.
+	longAfter = 1000 * time.Hour
 	// A driver that is merely restarting is not worth an Event.
 	driverPatience = 30 * time.Second
 	// A DaemonSet that has had no pod on the node for mounterMemory is taken to be gone for good.
@@ -31,4 +37,12 @@ func Latest(first time.Time, others ...time.Time) time.Time {
 		}
 	}
 	return first
+}
+
+// Earliest returns the earlier of two times.
+func Earliest(a, b time.Time) time.Time {
+	if b.Before(a) {
+		return b
+	}
+	return a
 }

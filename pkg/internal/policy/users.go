@@ -55,6 +55,9 @@ func (r *StagedVolume) UnderWay() bool {
 // Deserted reports whether no pod is known to have or want the volume. Unused is the certainty of that.
 func (r *StagedVolume) Deserted() bool { return len(r.Users) == 0 && len(r.Pods) == 0 }
 
+// AwaitsOnlyTheAPI reports whether the node's plugin has done its part, and the volume is yet to be detached.
+func (r *StagedVolume) AwaitsOnlyTheAPI() bool { return r.Supply == fault.Retained && r.Deserted() }
+
 // waiting reports whether a user is yet to start on the volume.
 func (r *StagedVolume) waiting(pod *Pod) bool {
 	return !pod.Terminating() && (pod.Pending || !pod.Ready && !slices.Contains(r.Pods, pod.Key))
@@ -78,7 +81,7 @@ func (p *planner) findUsers(r *StagedVolume) {
 		}
 	}
 	if r.Supply.Broken() && p.Config.Restage && p.Config.Drivers.Passes(r.Volume.Driver) {
-		p.findWaitingUsers(r, progress.Thorough)
+		p.findWaitingUsers(r, progress.Thorough || r.Unrestored)
 	}
 	slices.SortFunc(r.Users, func(a, b *Pod) int { return strings.Compare(a.String(), b.String()) })
 }
@@ -98,7 +101,7 @@ func (p *planner) findWaitingUsers(r *StagedVolume, thorough bool) {
 	shared := maps.Clone(r.Claims)
 	unread := map[*Pod]Trouble{}
 	for _, pod := range p.Pods.All() {
-		if pod.Ready || pod.Finished || slices.ContainsFunc(r.Users, func(user *Pod) bool { return user.Key == pod.Key }) {
+		if pod.Ready || pod.Finished || r.hasUser(pod) {
 			continue
 		}
 		// A pod that may be deleted for another volume must not turn out to have wanted this one.
@@ -149,11 +152,16 @@ func (r *StagedVolume) unstagedBy() time.Time {
 
 // groups puts volumes together that share a pod which is yet to be deleted.
 func groups(all map[fault.Volume]*StagedVolume) [][]*StagedVolume {
-	var result [][]*StagedVolume
-	for _, r := range slices.SortedFunc(maps.Values(all), func(a, b *StagedVolume) int { return strings.Compare(a.Path, b.Path) }) {
-		group := []*StagedVolume{r}
-		result = slices.DeleteFunc(result, func(other []*StagedVolume) bool {
-			joined := slices.ContainsFunc(other, r.sharesPod)
+	byPath := func(a, b *StagedVolume) int { return strings.Compare(a.Path, b.Path) }
+	return connect(slices.SortedFunc(maps.Values(all), byPath), (*StagedVolume).sharesPod)
+}
+
+// connect puts items together that are linked, directly or through others.
+func connect[Item any](items []Item, linked func(a, b Item) bool) (result [][]Item) {
+	for _, item := range items {
+		group := []Item{item}
+		result = slices.DeleteFunc(result, func(other []Item) bool {
+			joined := slices.ContainsFunc(other, func(member Item) bool { return linked(item, member) })
 			if joined {
 				group = append(group, other...)
 			}
@@ -165,7 +173,9 @@ func groups(all map[fault.Volume]*StagedVolume) [][]*StagedVolume {
 }
 
 func (r *StagedVolume) sharesPod(other *StagedVolume) bool {
-	return slices.ContainsFunc(r.Users, func(pod *Pod) bool {
-		return !pod.Terminating() && slices.ContainsFunc(other.Users, func(user *Pod) bool { return user.Key == pod.Key })
-	})
+	return slices.ContainsFunc(r.Users, func(pod *Pod) bool { return !pod.Terminating() && other.hasUser(pod) })
+}
+
+func (r *StagedVolume) hasUser(pod *Pod) bool {
+	return slices.ContainsFunc(r.Users, func(user *Pod) bool { return user.Key == pod.Key })
 }

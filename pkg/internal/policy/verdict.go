@@ -72,6 +72,10 @@ const (
 
 	NotDead           Reason = "NotDead"
 	HostPath          Reason = "HostPath"
+	HostPathNotListed Reason = "HostPathNotListed"
+	BareHostPath      Reason = "BareHostPath"
+	NotAborted        Reason = "NotAborted"
+	SharedRepair      Reason = "SharedRepair"
 	PlainDirectory    Reason = "PlainDirectory"
 	UnknownVolume     Reason = "UnknownVolume"
 	Finished          Reason = "Finished"
@@ -109,9 +113,13 @@ var reasons = map[Reason]string{
 	Restaging:    "the volume is about to be staged again",
 
 	NotDead:           "the kernel has not ended the connection, so it may recover",
-	HostPath:          "the volume is a path on the host, so a replacement would get the same mount",
+	HostPath:          "the host has no working mount at the volume's path, so a replacement would get none either",
+	HostPathNotListed: "the volume is a path on the host that is not in hostPaths, and the pod is not annotated " + Annotation + ": " + AnnotationDelete,
+	BareHostPath:      "it started while the host had nothing mounted at the volume's path, so what it writes there is on the node's disk",
+	NotAborted:        "its daemon has been hung for abortHungAfter, but aborting the connection would leave a pod broken for good",
+	SharedRepair:      "deleting it would take the driver's repair from another pod",
 	PlainDirectory:    "what it has written is on the node's disk and would be lost with it, so copy that out before deleting any user of the volume",
-	UnknownVolume:     "kubelet's record of the volume is unreadable, so the volume may be staged",
+	UnknownVolume:     "kubelet's record is unreadable, or the mount could be any of several volumes, so the volume may be staged",
 	Finished:          "it has finished",
 	StaticPod:         "it is a static pod, which deleting does not restart",
 	NoOwner:           "it has no owner, so it would not come back",

@@ -60,6 +60,9 @@ type Handle struct {
 	mu   sync.Mutex
 	fd   int
 	grew bool
+
+	control *Control
+	device  fault.Device
 }
 
 // Open returns a handle on the connection that now has the device number.
@@ -68,7 +71,7 @@ func (c *Control) Open(device fault.Device) (*Handle, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open connection %v in fusectl: %w", device, err)
 	}
-	return &Handle{fd: fd}, nil
+	return &Handle{fd: fd, control: c, device: device}, nil
 }
 
 // Status is what the kernel says of a connection.
@@ -124,6 +127,25 @@ func (h *Handle) Ended() bool {
 	status, sure := h.status()
 	h.grew = status == Ended || !sure
 	return status == Ended
+}
+
+// Abort ends the handle's connection, and never another that has its number by now.
+func (h *Handle) Abort() error {
+	fd, err := unix.Openat(h.control.fd, fmt.Sprintf("%d/abort", uint32(h.device)), unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("open connection %v in fusectl: %w", h.device, err)
+	}
+	defer unix.Close(fd)
+	// The file refers to one connection for good. That is the handle's if the handle is still valid now.
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if status, sure := h.status(); status != Up || !sure {
+		return fmt.Errorf("connection %v is no longer up", h.device)
+	}
+	if _, err := unix.Write(fd, []byte("1")); err != nil {
+		return fmt.Errorf("abort connection %v: %w", h.device, err)
+	}
+	return nil
 }
 
 // Close releases the handle, whose status is then Gone.

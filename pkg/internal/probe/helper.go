@@ -14,6 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
@@ -34,6 +35,8 @@ type request struct {
 	ID      uint64
 	Mount   mounts.Mount
 	Timeout time.Duration
+	// Holders asks what keeps Mount's device alive, in place of a probe.
+	Holders bool
 }
 
 type reply struct {
@@ -44,6 +47,15 @@ type reply struct {
 // Probe asks the daemon behind a mount and waits for its answer, however long
 // that takes. It calls late if the timeout passes first.
 func (h *Helper) Probe(ctx context.Context, m mounts.Mount, late func()) Result {
+	return h.ask(ctx, request{Mount: m, Timeout: h.Timeout}, late)
+}
+
+// OnlyProbesHold reports whether it is certain that no process has a connection mounted or open, probes aside.
+func (h *Helper) OnlyProbesHold(ctx context.Context, device fault.Device) bool {
+	return h.ask(ctx, request{Mount: mounts.Mount{Device: device}, Timeout: h.Timeout, Holders: true}, func() {}).Outcome == Answered
+}
+
+func (h *Helper) ask(ctx context.Context, r request, late func()) Result {
 	c, err := h.running()
 	if err != nil {
 		return Result{Unreachable, err.Error()}
@@ -51,7 +63,7 @@ func (h *Helper) Probe(ctx context.Context, m mounts.Mount, late func()) Result 
 	// A helper that was killed while a thread was stuck keeps its pipes open.
 	silence := time.AfterFunc(h.Timeout+time.Minute, c.stop)
 	defer silence.Stop()
-	results := c.send(request{Mount: m, Timeout: h.Timeout})
+	results := c.send(r)
 	for {
 		select {
 		case result := <-results:

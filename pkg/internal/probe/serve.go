@@ -34,7 +34,7 @@ func Serve(in io.Reader, out io.Writer) {
 			return
 		}
 		done := make(chan Result, 1)
-		go func() { done <- ask(r.Mount) }()
+		go func() { done <- r.answer() }()
 		// Probes take turns, so that only slow daemons cost a thread each.
 		select {
 		case result := <-done:
@@ -54,8 +54,34 @@ func Serve(in io.Reader, out io.Writer) {
 	}
 }
 
+func (r request) answer() Result {
+	if !r.Holders {
+		return ask(r.Mount)
+	}
+	if pid, found := findHolder(r.Mount.Device); found {
+		return Result{Failed, "process " + pid + " holds it"}
+	}
+	return Result{Outcome: Answered}
+}
+
+// openWhereItIs is Open for a mount that may be the host's. The copy can be used from any namespace.
+func openWhereItIs(m mounts.Mount) (clone *Clone, err error) {
+	if !m.InHost {
+		return Open(m)
+	}
+	done := make(chan struct{})
+	go onSpareThread(func() {
+		defer close(done)
+		if err = mounts.EnterHost(); err == nil {
+			clone, err = Open(m)
+		}
+	})
+	<-done
+	return clone, err
+}
+
 func ask(m mounts.Mount) Result {
-	clone, err := Open(m)
+	clone, err := openWhereItIs(m)
 	if err != nil {
 		return Result{Unreachable, err.Error()}
 	}

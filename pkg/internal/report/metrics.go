@@ -20,11 +20,11 @@ import (
 type Metrics struct {
 	registry *prometheus.Registry
 
-	deaths, actions, refusals                        *prometheus.CounterVec
-	timeToNotice, incidents                          *prometheus.HistogramVec
-	mountActions                                     *prometheus.CounterVec
-	holds, restageFailures, apiErrors, eventsDropped prometheus.Counter
-	affected                                         atomic.Pointer[Affected]
+	deaths, actions, refusals                                *prometheus.CounterVec
+	timeToNotice, incidents                                  *prometheus.HistogramVec
+	mountActions                                             *prometheus.CounterVec
+	holds, aborts, restageFailures, apiErrors, eventsDropped prometheus.Counter
+	affected                                                 atomic.Pointer[Affected]
 }
 
 // Affected counts the pods that have a broken volume now.
@@ -58,6 +58,7 @@ func NewMetrics() *Metrics {
 		actions:         counter("fusewatch_actions_total", "Pods deleted or evicted.", "action", "driver"),
 		refusals:        counter("fusewatch_refusals_total", "Pods with a broken volume that were left alone.", "reason"),
 		holds:           counter("fusewatch_holds_total", "Holds begun, one for each staged volume.").WithLabelValues(),
+		aborts:          counter("fusewatch_aborts_total", "Connections aborted after abortHungAfter.").WithLabelValues(),
 		restageFailures: counter("fusewatch_restage_failures_total", "Holds that ended with the volume still broken, at their deadline or over a bare directory.").WithLabelValues(),
 		mountActions:    counter("fusewatch_mount_actions_total", "Mounts cleared or plugged on the host.", "action"),
 		apiErrors:       counter("fusewatch_api_errors_total", "Deletions and look-ups that failed and were tried again.").WithLabelValues(),
@@ -91,6 +92,23 @@ func driverLabel(driver string) string {
 		return "unknown"
 	}
 	return strings.ToValidUTF8(driver[:min(len(driver), 63)], "?")
+}
+
+// hostLabel stands in for the driver of a mount that pods have by hostPath or as a local volume.
+const hostLabel = string(fault.HostPath)
+
+func faultLabel(f fault.Fault) string {
+	if f.Kind == fault.HostPath {
+		return hostLabel
+	}
+	return driverLabel(f.Volume.Driver)
+}
+
+func connectionLabel(c *fault.Connection) string {
+	if c.ServesOnlyHostPaths() {
+		return hostLabel
+	}
+	return driverLabel(c.Driver())
 }
 
 // Handler serves the metrics. It must be called only once.
@@ -127,7 +145,7 @@ func countByDriver(s *fault.Snapshot) map[string]map[fault.State]int {
 		if !c.Serving() {
 			continue
 		}
-		driver := driverLabel(c.Driver())
+		driver := connectionLabel(c)
 		if counts[driver] == nil {
 			counts[driver] = map[fault.State]int{}
 		}
@@ -155,9 +173,16 @@ func (m *Metrics) collect(emit emitter, version string, s Status) {
 		emit("fusewatch_pods_affected", "Pods with a broken volume, by the agent's current verdict.", float64(affected.ByReason[reason]), "reason", string(reason))
 	}
 
+	unsteady := map[string]int{}
+	for _, c := range s.Snapshot.Connections {
+		if c.Serving() && c.Unsteady(time.Now()) {
+			unsteady[connectionLabel(c)]++
+		}
+	}
 	for driver, byState := range countByDriver(s.Snapshot) {
+		emit("fusewatch_connections_unsteady", "Connections that are hung, failing or unknown, or were in the last 2 minutes.", float64(unsteady[driver]), "driver", driver)
 		for _, state := range fault.States {
-			emit("fusewatch_connections", "FUSE connections that kubelet uses.", float64(byState[state]), "driver", driver, "state", string(state))
+			emit("fusewatch_connections", "FUSE connections that kubelet or a pod uses.", float64(byState[state]), "driver", driver, "state", string(state))
 		}
 	}
 }

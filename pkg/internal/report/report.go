@@ -20,21 +20,22 @@ type EventReason string
 
 // The Event reasons.
 const (
-	PodDeleted     EventReason = "FusePodDeleted"
-	PodEvicted     EventReason = "FusePodEvicted"
-	PodSpared      EventReason = "FusePodSpared"
-	DryRun         EventReason = "FuseDryRun"
-	MountUnhealthy EventReason = "FuseMountUnhealthy"
-	MountMissing   EventReason = "FuseMountMissing"
-	BackingOff     EventReason = "FuseBackingOff"
-	PodStuck       EventReason = "FusePodStuck"
-	MountRepaired  EventReason = "FuseMountRepaired"
-	PodHealed      EventReason = "FuseHealed"
-	PodNotHealed   EventReason = "FuseNotHealed"
-	NotSeen        EventReason = "FuseReplacementNotSeen"
-	RestageFailed  EventReason = "FuseRestageFailed"
-	MountCleared   EventReason = "FuseMountCleared"
-	MountPlugged   EventReason = "FuseMountPlugged"
+	PodDeleted        EventReason = "FusePodDeleted"
+	PodEvicted        EventReason = "FusePodEvicted"
+	PodSpared         EventReason = "FusePodSpared"
+	DryRun            EventReason = "FuseDryRun"
+	MountUnhealthy    EventReason = "FuseMountUnhealthy"
+	MountMissing      EventReason = "FuseMountMissing"
+	BackingOff        EventReason = "FuseBackingOff"
+	PodStuck          EventReason = "FusePodStuck"
+	MountRepaired     EventReason = "FuseMountRepaired"
+	PodHealed         EventReason = "FuseHealed"
+	PodNotHealed      EventReason = "FuseNotHealed"
+	NotSeen           EventReason = "FuseReplacementNotSeen"
+	RestageFailed     EventReason = "FuseRestageFailed"
+	MountCleared      EventReason = "FuseMountCleared"
+	MountPlugged      EventReason = "FuseMountPlugged"
+	ConnectionAborted EventReason = "FuseConnectionAborted"
 )
 
 // Outcome is how an incident ended.
@@ -68,7 +69,7 @@ func (r *Reporter) Run(ctx context.Context) { r.events.run(ctx) }
 
 // Died counts a connection's death. It is called once, and only if a running pod was on it.
 func (r *Reporter) Died(f fault.Fault) {
-	r.Metrics.deaths.WithLabelValues(driverLabel(f.Volume.Driver), string(f.Cause.Kind)).Inc()
+	r.Metrics.deaths.WithLabelValues(faultLabel(f), string(f.Cause.Kind)).Inc()
 	r.Metrics.timeToNotice.WithLabelValues(string(f.Trigger)).Observe(f.Noticed.Sub(f.Began).Seconds())
 }
 
@@ -87,7 +88,7 @@ func (r *Reporter) Spared(c policy.Case, first bool) {
 		r.Metrics.refusals.WithLabelValues(string(v.Reason)).Inc()
 	}
 	reason, ok := map[policy.Reason]EventReason{
-		policy.DryRun: DryRun, policy.NotDead: MountUnhealthy, policy.PlainDirectory: MountMissing,
+		policy.DryRun: DryRun, policy.NotDead: MountUnhealthy, policy.PlainDirectory: MountMissing, policy.BareHostPath: MountMissing,
 		policy.BackingOff: BackingOff, policy.NotHelping: BackingOff,
 	}[v.Reason]
 	if !ok {
@@ -103,12 +104,28 @@ func (r *Reporter) Removed(c policy.Case, method config.Method) {
 	if method == config.Evict {
 		reason, action = PodEvicted, "evicted"
 	}
-	r.Metrics.actions.WithLabelValues(action, driverLabel(c.Faults[0].Volume.Driver)).Inc()
+	r.Metrics.actions.WithLabelValues(action, faultLabel(c.Faults[0])).Inc()
 	message := fmt.Sprintf("%s Pod %s was %s so that its replacement gets a working mount.", describe(c.Faults), c.Pod.Name, action)
-	if len(c.Stagings) > 0 {
+	switch {
+	case len(c.Stagings) == 0:
+	case c.Stagings[0].DriversOwn:
+		message += " The node is held until the driver has let go of the volume."
+	default:
 		message += " The node is held until kubelet has unstaged the volume."
 	}
 	r.tell(c, reason, true, message)
+}
+
+// Aborted records the end of a hung connection, for the pods that are now to be healed.
+func (r *Reporter) Aborted(conn *fault.Connection, cases []*policy.Case) {
+	r.Metrics.aborts.Inc()
+	var pods []*policy.Pod
+	for _, c := range cases {
+		pods = append(pods, c.Pod)
+	}
+	message := fmt.Sprintf("A FUSE daemon of driver %.70q had been hung for %v, so its connection was aborted. Writes that it had not finished are lost.",
+		conn.Driver(), time.Since(conn.Noticed).Round(time.Second))
+	r.tellAll(pods, ConnectionAborted, true, message, "device", conn.Device.String())
 }
 
 // Failed records a request that will be tried again.

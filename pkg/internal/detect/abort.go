@@ -1,0 +1,82 @@
+package detect
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
+)
+
+var errNotHung = errors.New("the connection is no longer hung")
+
+// Abort ends a connection, if it is still hung. It waits for the detector, and never for a daemon.
+func (d *Detector) Abort(ctx context.Context, id uint64) error {
+	request := abortRequest{id, make(chan error, 1)}
+	select {
+	case d.aborts <- request:
+		return <-request.done
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+type abortRequest struct {
+	id   uint64
+	done chan error
+}
+
+func (o *owner) abortHung(id uint64) error {
+	for _, c := range o.records.conns {
+		if c.id == id && c.state == fault.Hung && c.end == nil {
+			return o.abort(c)
+		}
+	}
+	return errNotHung
+}
+
+func (o *owner) abort(c *conn) error {
+	began := time.Now()
+	if err := c.handle.Abort(); err != nil {
+		return err
+	}
+	o.records.ended(c, fault.Scan, began)
+	c.end.cause = fault.Cause{Kind: fault.Aborted, Process: "fusewatch"}
+	o.confirm([]*conn{c})
+	return nil
+}
+
+// releaseUnmounted ends each hung connection that nothing but a probe keeps alive. The kernel would have
+// done so at its last unmount, which lets the daemon exit. A request that the daemon has read cannot be withdrawn.
+func (o *owner) releaseUnmounted() {
+	unmounted := func(c *conn) bool {
+		return c.state == fault.Hung && c.probing && c.end == nil && c.site == nil && len(c.host) == 0
+	}
+	for _, c := range o.records.conns {
+		if !o.seesContainers || !unmounted(c) || c.release.running {
+			continue
+		}
+		if pause := time.Until(c.release.retryAt); pause > 0 {
+			o.rejudgeIn(pause)
+			continue
+		}
+		c.release.running = true
+		o.tasks.Go(func() {
+			free := o.helper.OnlyProbesHold(o.ctx, c.device)
+			o.post(func() {
+				c.release = release{tries: c.release.tries + 1, retryAt: time.Now().Add(wake.Doubled(firstRelease, lastRelease, c.release.tries))}
+				if o.unpublished = true; free && unmounted(c) && o.abort(c) == nil {
+					o.opts.Log.Info("ended a hung connection that was mounted nowhere, and that only a probe kept alive", "device", c.device.String())
+				}
+			})
+		})
+	}
+}
+
+// release paces the searches for what else holds a connection.
+type release struct {
+	running bool
+	tries   int
+	retryAt time.Time
+}

@@ -1,0 +1,137 @@
+package detect
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
+)
+
+// sighting is a connection's mount in a container's own mount table.
+type sighting struct {
+	pod     fault.PodUID
+	path    string
+	placing fault.Placing
+	hides   mounts.Folder
+	// ours is false for the pod of another kubelet, such as one that runs in a container here.
+	ours bool
+}
+
+// census is what containers have of the connections that are followed though they are up. It lasts until the next reading.
+type census struct {
+	read    time.Time
+	holders map[uint64][]sighting // by the connection's ID; each one that was looked for has an entry
+	// bare has the containers' mounts of a folder that a host mount should hide.
+	bare        []fault.Fault
+	mountPoints map[fault.PodUID][]string
+}
+
+func (w *viewer) readContainers(v *view, in interest) {
+	v.containersRead, v.running = time.Now(), map[fault.PodUID]bool{}
+	w.census = census{read: v.containersRead, holders: map[uint64][]sighting{}, mountPoints: map[fault.PodUID][]string{}}
+	found := map[fault.Device][]sighting{}
+	wanted := func(fuse bool, _ string) bool { return fuse || len(w.vacated)+len(w.rebound)+len(in.points) > 0 }
+	kubelet.Views(func(container kubelet.View) {
+		pod, ours := container.Pod, w.dir.HasPod(container.Pod)
+		v.running[pod] = true
+		image, _ := container.Table.Containing("/")
+		for m := range container.Table.Visible(wanted) {
+			// A pod that mounts kubelet's directory sees every volume; none of them is its own.
+			if in.looksFor(m.Device) && !w.dir.Contains(m.Path) {
+				found[m.Device] = append(found[m.Device], sighting{pod, m.Path, placingOf(m, image), m.On, ours})
+			}
+			if use, ok := w.bareTarget(pod, m); ok && !slices.Contains(v.plain, use) {
+				v.plain = append(v.plain, use)
+			}
+			if point, ok := bareMountPoint(m, in.points); ok && ours {
+				w.census.bare = append(w.census.bare, fault.Fault{
+					Use: fault.Use{Pod: pod, Path: m.Path}, Condition: fault.Condition{State: fault.Missing},
+					Where: fault.InContainer, HostPoint: point,
+				})
+			}
+		}
+		w.census.mountPoints[pod] = append(w.census.mountPoints[pod], container.Table.Paths()...)
+	})
+	w.rebound = slices.DeleteFunc(w.rebound, func(use fault.Use) bool { return !slices.Contains(v.plain, use) })
+	sighted := map[fault.PodUID]bool{}
+	attribute := func(to map[uint64][]sighting, conns map[fault.Device]listed) {
+		for device, l := range conns {
+			if to[l.id] = found[device]; l.handle.Status() == probe.Gone {
+				to[l.id] = nil // they may be of its number's next owner
+			}
+			for _, seen := range to[l.id] {
+				sighted[seen.pod] = true
+			}
+		}
+	}
+	attribute(v.sightings, in.ended)
+	attribute(w.census.holders, in.followed)
+	maps.DeleteFunc(w.census.mountPoints, func(pod fault.PodUID, _ []string) bool { return !sighted[pod] })
+}
+
+func placingOf(m, image mounts.Mount) fault.Placing {
+	switch {
+	case m.Covers:
+		return fault.OnTop
+	case m.On.Device == image.Device:
+		return fault.OnImage
+	default:
+		return fault.InAnother
+	}
+}
+
+// bareTarget returns the volume whose plain directory a container's mount is, though the host's table does not show that.
+func (w *viewer) bareTarget(pod fault.PodUID, m mounts.Mount) (fault.Use, bool) {
+	for _, use := range w.rebound {
+		if use.Pod == pod && !m.IsFUSE() && strings.Contains(m.Root, "/"+use.Volume.FolderName()+"/globalmount") {
+			return use, true
+		}
+	}
+	_, below, inFolder := strings.Cut(m.Root, "/"+string(pod)+"/volumes/")
+	if !inFolder || m.IsFUSE() {
+		return fault.Use{}, false
+	}
+	use, vacated := w.vacated[string(w.dir)+"/pods/"+string(pod)+"/volumes/"+below]
+	return use, vacated
+}
+
+// bareMountPoint returns the host's mount point if a container's mount is of the plain folder beneath that.
+func bareMountPoint(m mounts.Mount, points map[mounts.Folder]string) (string, bool) {
+	// A container whose mounts reach the host is the one that runs the daemon.
+	if m.IsFUSE() || m.PeerGroup != 0 {
+		return "", false
+	}
+	for hidden, point := range points {
+		if m.Source().Within(hidden) {
+			return point, true
+		}
+	}
+	return "", false
+}
+
+// censusDue reports whether to read the containers for the sake of connections that are up. A runtime
+// mounts a container's image on the host shortly before it starts it, so an idle node needs no reading.
+func (s *surveyor) censusDue(in interest) bool {
+	if len(in.followed)+len(in.points) == 0 {
+		return false
+	}
+	last := s.viewer.census.read
+	if in.first || in.urgent {
+		return true
+	}
+	if last.After(s.mountsChanged.Add(containerStartTime)) && in.why != onRequest {
+		return false
+	}
+	pause := censusPause - time.Since(last)
+	if pause > 0 {
+		s.censusSoon.Reset(pause)
+		return false
+	}
+	s.censusSoon.Reset(censusPause)
+	return true
+}

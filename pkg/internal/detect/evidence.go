@@ -1,0 +1,69 @@
+package detect
+
+import (
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
+)
+
+// profileOf returns a driver's profile, less what this node has shown to be untrue.
+func (s *stagings) profileOf(driver string) profile.Profile {
+	p, handedOn := s.profiles().Of(driver), s.handedOn[driver]
+	if p.HoldUntil == profile.Nothing && (handedOn != "" || s.tracker.Evidence(driver) == drivers.MountsStaging) {
+		p.HoldUntil = profile.Unstage
+	}
+	switch {
+	case handedOn == fault.Bare:
+		p.Restores = profile.RestoresNothing
+	case handedOn == fault.DeadShared && p.Restores == profile.RestoresDead:
+		p.Restores = profile.RestoresMissing
+	}
+	return p
+}
+
+// learnFromArrivals takes evidence from pods' mounts that were not in the last reading of the table.
+// wasDead says that the connection was known to be dead by then.
+func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead, firstReading bool) {
+	s := &r.stagings
+	if c.site != nil && len(c.site.staged) > 0 {
+		c.wasStaged, c.unstagedSince = true, nil
+	}
+	for _, use := range arrived {
+		if use.Volume.Handle == "" || !r.layout.occupied(use.Path) {
+			continue
+		}
+		if wasDead && c.wasStaged && s.handedOn[use.Volume.Driver] == "" {
+			s.handedOn[use.Volume.Driver] = fault.DeadShared
+		}
+		// A mount from before the agent started may come from a staging mount that someone has since
+		// removed. That cannot be so if another pod has the volume on another connection.
+		witnessed := !firstReading || r.layout.hasElsewhere(use.Volume, c.device)
+		if _, noted := c.unstagedSince[use.Volume]; witnessed && !noted && !c.wasStaged && c.end == nil {
+			if c.unstagedSince == nil {
+				c.unstagedSince = map[fault.Volume]time.Time{}
+			}
+			c.unstagedSince[use.Volume] = time.Now()
+		}
+	}
+}
+
+// learnFromDeath notes the volumes that a dead connection had served for a while with no staging mount.
+func (r *records) learnFromDeath(c *conn) {
+	for volume, since := range c.unstagedSince {
+		if c.end != nil && c.end.began.Sub(since) > unmountingTime {
+			r.stagings.servedDirectly[volume] = true
+		}
+	}
+}
+
+// doubtProfiles takes up the volumes that a driver should have restored for a new pod, and has not.
+func (r *records) doubtProfiles() {
+	s := &r.stagings
+	for volume, dead := range r.questions.Unmounted {
+		if s.broken[volume] == nil && s.tracker.Evidence(volume.Driver) == drivers.MountsStaging && s.profileOf(volume.Driver).RestoresMissing() {
+			r.follow(fault.Staging{Volume: volume, Condition: dead, Unrestored: true})
+		}
+	}
+}

@@ -1,0 +1,156 @@
+package detect
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// hostTable is one reading of the FUSE mounts that the host has outside kubelet's own places. It is never changed once shared.
+type hostTable map[fault.Device][]mounts.Mount
+
+func newHostTable(table *mounts.Table, dir kubelet.Dir, otherNamespace bool) hostTable {
+	notKubelets := func(fuse bool, path string) bool {
+		if !fuse {
+			return false
+		}
+		_, inPod := dir.PodOf(path)
+		_, known := dir.Locate(path)
+		return !inPod && !known
+	}
+	host := hostTable{}
+	for m := range table.Visible(notKubelets) {
+		m.InHost = otherNamespace
+		host[m.Device] = append(host[m.Device], m)
+	}
+	return host
+}
+
+// hostMatters is false on a node all of whose connections are kubelet's alone. The host's table is then not read again.
+func (s *surveyor) hostMatters() bool {
+	return len(s.host) > 0 || len(s.listed) > len(s.layout.sites)
+}
+
+// hostChangeMatters spares most nodes a survey for each container that starts.
+func (s *surveyor) hostChangeMatters() bool {
+	if s.control == nil || s.hostMatters() {
+		return true
+	}
+	devices, err := s.control.List()
+	return err != nil || len(devices) != len(s.listed)
+}
+
+// readHost is given the agent's own table if that has just been read.
+func (s *surveyor) readHost(own *mounts.Table) (err error) {
+	separate := s.owner.hostWatch != nil
+	table := own
+	if separate {
+		if table, err = mounts.Read(mounts.Host); err != nil {
+			return err
+		}
+	}
+	s.host = newHostTable(table, s.owner.opts.KubeletDir, separate)
+	return nil
+}
+
+// noteHostMounts remembers where the host has a connection, since a daemon can unmount that on its way out.
+func (c *conn) noteHostMounts(now []mounts.Mount) (isNew bool) {
+	isNew = len(now) > len(c.host)
+	if c.host = now; len(now) > 0 {
+		c.hostPoint, c.hides = now[0].Path, now[0].On
+	}
+	return isNew
+}
+
+// probeTargets returns the mounts through which to probe a connection. A host mount that no pod has is left alone.
+func (r *records) probeTargets(c *conn) []mounts.Mount {
+	asked := func(m mounts.Mount) bool { return r.questions.HostMounts[m.Path] }
+	switch {
+	case c.site != nil:
+		return c.site.mounts
+	case len(c.host) == 0:
+		return nil
+	case r.everything, len(c.links) > 0, len(r.hostUsers(c)) > 0, slices.ContainsFunc(c.host, asked):
+		return c.host
+	default:
+		return nil
+	}
+}
+
+// sightingsOf returns a connection's mounts in containers, as far as they have been looked for.
+func (r *records) sightingsOf(c *conn) []sighting {
+	if c.end != nil {
+		return r.view.sightings[c.id]
+	}
+	return r.view.census.holders[c.id]
+}
+
+// hostUsers leaves out the pods that have the mount only because they have a folder above it.
+func (r *records) hostUsers(c *conn) (pods []fault.PodUID) {
+	if c.hostPoint == "" {
+		return nil
+	}
+	for _, seen := range r.sightingsOf(c) {
+		if cameAlong := seen.hides == c.hides && seen.placing != fault.OnTop; seen.ours && !cameAlong {
+			pods = append(pods, seen.pod)
+		}
+	}
+	slices.Sort(pods)
+	return slices.Compact(pods)
+}
+
+// servesOnlyHostPaths reports whether the host has a connection that no driver has mounted for a pod.
+func (c *conn) servesOnlyHostPaths() bool {
+	return len(c.host) > 0 && (c.site == nil || (&fault.Connection{Uses: c.site.uses, Staged: c.site.staged}).ServesOnlyHostPaths())
+}
+
+// mountPoints returns the folders that a host mount hides, or hid while pods used it, with their paths on the host.
+// A container that has such a folder itself has started while nothing was mounted there.
+func (r *records) mountPoints() map[mounts.Folder]string {
+	points := maps.Clone(r.usedPoints)
+	for _, c := range r.conns {
+		// The root of a whole file system is likely to be in use under another path.
+		if !c.servesOnlyHostPaths() || c.hides.Path == "/" {
+			continue
+		}
+		if points[c.hides] = c.hostPoint; len(r.hostUsers(c)) > 0 {
+			r.usedPoints[c.hides] = c.hostPoint
+		}
+	}
+	return points
+}
+
+// resolveLinks gives each connection the targets that are links into one of its mounts.
+func (r *records) resolveLinks() {
+	linked := map[*conn][]fault.Use{}
+	for _, link := range r.view.links {
+		var innermost *conn
+		longest := 0
+		for _, c := range r.conns {
+			candidates := c.host
+			if c.site != nil && len(c.site.staged) > 0 {
+				candidates = slices.Concat(c.host, c.site.mounts)
+			}
+			for _, m := range candidates {
+				if len(m.Path) > longest && fault.Within(link.To, m.Path) {
+					innermost, longest = c, len(m.Path)
+				}
+			}
+		}
+		if innermost == nil {
+			continue
+		}
+		if linked[innermost] = append(linked[innermost], link.Use); link.Volume.Driver != "" {
+			r.stagings.tracker.Saw(link.Volume.Driver, drivers.ServesFUSE)
+		}
+	}
+	for _, c := range r.conns {
+		c.remember(without(c.links, linked[c]))
+		c.links = linked[c]
+		c.kubeletMade = c.kubeletMade || len(c.links) > 0
+	}
+}

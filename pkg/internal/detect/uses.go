@@ -1,0 +1,111 @@
+package detect
+
+import (
+	"slices"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// uses returns what kubelet has mounted of a connection for pods, and the targets that are links into it.
+func (c *conn) uses() []fault.Use {
+	switch {
+	case c.site == nil:
+		return c.links
+	case len(c.links) == 0:
+		return c.site.uses
+	default:
+		return slices.Concat(c.site.uses, c.links)
+	}
+}
+
+func (c *conn) serves(volume fault.Volume) bool {
+	return slices.ContainsFunc(c.uses(), func(use fault.Use) bool { return use.Volume == volume })
+}
+
+// without returns the uses that are in the first list only.
+func without(these, those []fault.Use) []fault.Use {
+	if len(these) == 0 || slices.Equal(these, those) {
+		return nil
+	}
+	kept := make(map[fault.Use]bool, len(those))
+	for _, use := range those {
+		kept[use] = true
+	}
+	return slices.DeleteFunc(slices.Clone(these), func(use fault.Use) bool { return kept[use] })
+}
+
+// remember keeps uses that have left the host: a container may still have the mount, at whatever path.
+func (c *conn) remember(departed []fault.Use) {
+	c.former = append(c.former, without(departed, c.former)...)
+}
+
+// moveTo gives a connection its mounts of a new reading, and returns the uses that are new.
+func (r *records) moveTo(c *conn, next *site) (arrived []fault.Use) {
+	var before, after site
+	if c.site != nil {
+		before = *c.site
+	}
+	if c.site = next; next != nil {
+		after = *next
+	}
+	c.former = slices.DeleteFunc(c.former, func(use fault.Use) bool { return !r.stagings.dir.HasPod(use.Pod) })
+	c.remember(without(before.uses, after.uses))
+	if len(after.mounts) > len(before.mounts) {
+		c.lastMounted = time.Now()
+	}
+	c.kubeletMade = c.kubeletMade || len(after.uses) > 0
+	return without(after.uses, before.uses)
+}
+
+// volumeOf returns the one volume as which a pod has or had a connection. It is zero if there is none, or several.
+func (c *conn) volumeOf(pod fault.PodUID) (found fault.Use) {
+	for _, uses := range [][]fault.Use{c.uses(), c.former} {
+		for _, use := range uses {
+			switch {
+			case use.Pod != pod:
+			case found.Pod == "":
+				found = use
+			case use.Name != found.Name:
+				return fault.Use{}
+			}
+		}
+	}
+	return found
+}
+
+// mended returns when a live connection was last mounted where a dead one was. An unmount
+// alone shows nothing: daemons and their supervisors do that whether or not a repair follows.
+func (r *records) mended(c *conn) (last time.Time) {
+	consider := func(device fault.Device) {
+		if other := r.conns[device]; other != nil && other.end == nil && other.lastMounted.After(last) {
+			last = other.lastMounted
+		}
+	}
+	volumes := map[fault.Volume]bool{}
+	for _, use := range slices.Concat(c.uses(), c.former) {
+		volumes[use.Volume] = true
+		consider(r.layout.targets[use.Path].Device)
+	}
+	for volume := range volumes {
+		consider(r.layout.stagings[r.stagings.dir.StagingFolder(volume)].Device)
+	}
+	if other := r.successorOnHost(c); other != nil {
+		consider(other.device)
+	}
+	return last
+}
+
+// successorOnHost returns the connection that the host now has where it had another.
+func (r *records) successorOnHost(c *conn) *conn {
+	if c.hostPoint == "" {
+		return nil
+	}
+	for _, other := range r.conns {
+		if other != c && slices.ContainsFunc(other.host, func(m mounts.Mount) bool { return m.Path == c.hostPoint }) {
+			return other
+		}
+	}
+	return nil
+}

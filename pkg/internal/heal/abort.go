@@ -1,0 +1,67 @@
+package heal
+
+import (
+	"context"
+	"maps"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// abort is the requests to end one hung connection. It lasts while the plan has it.
+type abort struct {
+	attempts
+	done bool
+}
+
+// gateAbort asks what the gate would ask about the healing that is to follow.
+func (h *Healer) gateAbort(w policy.Work) (verdict policy.Verdict, shut bool) {
+	now := h.pass.Now
+	for _, v := range w.Volumes {
+		if verdict, shut := h.work.breaker.shut(h.roundOfVolume(v), now); shut {
+			return verdict, true
+		}
+		if v.Verdict.Until.Sub(now) > h.Holder.Budget() {
+			return policy.Verdict{Action: policy.Spare, Reason: policy.BudgetSpent, Until: now.Add(budgetPause)}, true
+		}
+	}
+	if trouble := h.pass.taint.Trouble; len(w.Volumes) > 0 && !trouble.Since.IsZero() {
+		return trouble.Verdict(policy.LookingUp, now), true
+	}
+	if trouble := h.Pods.Trouble(); !trouble.Since.IsZero() {
+		return trouble.Verdict(policy.LookingUp, now), true
+	}
+	if verdict, shut := h.backingOff(w.Cases); shut {
+		return verdict, true
+	}
+	return h.tryRemovals(w.Cases)
+}
+
+func (h *Healer) abortConnections(admitted []policy.Work) {
+	current := map[uint64]bool{}
+	for _, w := range admitted {
+		if w.Kind != policy.Abort {
+			continue
+		}
+		conn := w.Connection
+		if current[conn.ID] = true; h.work.aborts[conn.ID] == nil {
+			h.work.aborts[conn.ID] = &abort{}
+		}
+		if a := h.work.aborts[conn.ID]; !a.done && a.due(&h.pass) {
+			h.sendAbort(a, w)
+		}
+	}
+	maps.DeleteFunc(h.work.aborts, func(id uint64, _ *abort) bool { return !current[id] })
+}
+
+func (h *Healer) sendAbort(a *abort, w policy.Work) {
+	a.running = true
+	h.requests.start(func(ctx context.Context) error { return h.Connections.Abort(ctx, w.Connection.ID) }, func(err error) {
+		if a.running, a.done = false, err == nil; a.done {
+			h.Reporter.Aborted(w.Connection, w.Cases)
+			return
+		}
+		if a.failed(); a.failures == 1 {
+			h.Log.Warn("cannot abort a hung connection", "device", w.Connection.Device.String(), "error", err)
+		}
+	})
+}

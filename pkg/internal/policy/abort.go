@@ -1,0 +1,134 @@
+package policy
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
+)
+
+// planAborts ends a connection that has been hung for too long, if each of its pods can then be healed.
+// A hung daemon may recover and an aborted connection cannot, so any other pod would be worse off.
+func (p *planner) planAborts() {
+	if p.Config.AbortHungAfter == 0 {
+		return
+	}
+	for _, conn := range p.Snapshot.Connections {
+		if conn.State != fault.Hung {
+			continue
+		}
+		users := p.casesOn(conn.ID)
+		due := conn.Noticed.Add(p.Config.AbortHungAfter)
+		// A sidecar's mount is hung until the sidecar has started.
+		running := slices.ContainsFunc(users, func(c *Case) bool { return !c.Pod.Pending && !c.Pod.Finished })
+		if !running {
+			continue
+		}
+		verdict := Verdict{Action: Spare, Reason: NotDead, Until: due}
+		if !p.Now.Before(due) {
+			verdict = p.judgeAbort(conn, users)
+		}
+		for _, c := range users {
+			if c.Verdict.Reason == NotDead {
+				c.Verdict = verdict
+			}
+		}
+	}
+}
+
+func (p *planner) casesOn(connection uint64) (cases []*Case) {
+	for _, c := range p.plan.Cases {
+		if slices.ContainsFunc(c.Faults, func(f fault.Fault) bool { return f.ID == connection }) {
+			cases = append(cases, c)
+		}
+	}
+	slices.SortFunc(cases, func(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) })
+	return cases
+}
+
+// judgeAbort adds the work if it can, and returns the verdict on the connection's pods until then.
+func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
+	notYet := spare(NotDead)
+	refuse := func(why string) Verdict { return Verdict{Action: Spare, Reason: NotAborted, Detail: why} }
+	switch {
+	case !p.Snapshot.SeesContainers:
+		return refuse("without hostPID the agent cannot see all of its users")
+	case conn.ServesOnlyHostPaths():
+		return refuse("it is the host's own mount, and no driver would start another daemon")
+	case conn.HoldersRead.Before(conn.Noticed):
+		return notYet
+	}
+	for _, use := range conn.Uses {
+		if p.Pods.Get(use.Pod) == nil {
+			return refuse(fmt.Sprintf("nothing is known of the pod with the UID %.40q", use.Pod))
+		}
+	}
+	for _, c := range users {
+		if verdict, is := excluded(c.Pod, p.Config); is {
+			return refuse(fmt.Sprintf("pod %s: %s", c.Pod, verdict))
+		}
+	}
+	after := p.ifDead(conn)
+	work, verdict := Work{Kind: Abort, Connection: conn}, Verdict{}
+	for _, c := range after.casesOn(conn.ID) {
+		switch {
+		case c.Verdict.NeedsPerson():
+			return refuse(fmt.Sprintf("pod %s: %s", c.Pod, c.Verdict))
+		case c.Verdict.Action == Wait:
+			verdict = notYet
+		case c.Verdict.Action == Delete:
+			work.Cases = append(work.Cases, c)
+		}
+	}
+	for _, r := range after.plan.StagedVolumes {
+		if r.Condition.ID == conn.ID {
+			work.Volumes = append(work.Volumes, r)
+		}
+	}
+	excludedDriver := func(use fault.Use) bool {
+		return use.Kind != fault.HostPath && !p.Config.Drivers.Passes(use.Volume.Driver)
+	}
+	if slices.ContainsFunc(conn.Uses, excludedDriver) {
+		return refuse(reasons[DriverExcluded])
+	}
+	if verdict.Action == "" {
+		p.plan.Work = append(p.plan.Work, work)
+	}
+	return notYet
+}
+
+// ifDead plans for a node on which a connection has died, and every wait has run out.
+func (p *planner) ifDead(conn *fault.Connection) *planner {
+	cfg, snapshot := *p.Config, *p.Snapshot
+	cfg.AbortHungAfter = 0
+	snapshot.Surveyed = p.Now.Add(longAfter)
+	dead := conn.Condition
+	dead.State = fault.Dead
+	snapshot.Faults, snapshot.Stagings = slices.Clone(snapshot.Faults), maps.Clone(snapshot.Stagings)
+	for i, f := range snapshot.Faults {
+		if f.ID == conn.ID {
+			snapshot.Faults[i].Condition = dead
+		}
+	}
+	for _, use := range conn.Uses {
+		s := fault.Staging{Volume: use.Volume, Condition: dead, Pods: append(snapshot.Stagings[use.Volume].Pods, use.Pod)}
+		switch driver := cfg.DriverSettings.Of(use.Volume.Driver); {
+		case slices.Contains(conn.Staged, use.Volume) && driver.Restores != profile.RestoresDead:
+			s.Supply = fault.DeadShared
+		case driver.KeepsMount():
+			s.Supply, s.DriversOwn = fault.Retained, true
+		default:
+			continue
+		}
+		snapshot.Stagings[use.Volume] = s
+	}
+	situation := p.Situation
+	situation.Config, situation.Snapshot = &cfg, &snapshot
+	after := newPlanner(situation)
+	after.plan.Claims, after.plan.Jobs = p.plan.Claims, p.plan.Jobs
+	after.decideAll()
+	return after
+}

@@ -1,0 +1,79 @@
+package policy
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// usesHostMount reports whether a mount at or below a hostPath or local volume counts as the pod's.
+func (p *planner) usesHostMount(pod *Pod, at declaration, f fault.Fault) bool {
+	_, mountedThere := p.Snapshot.HostMounts[f.HostPath]
+	hostsOwn := f.HostPoint != "" || mountedThere
+	switch {
+	case f.State == fault.Missing:
+		return at.below == "" && fault.Within(f.HostPath, f.HostPoint)
+	case at.below == "" && f.Placing != fault.OnTop:
+		return true
+	case at.mount.Propagation == ToHost:
+		return false // the pod runs the daemon, or is a driver
+	case at.below == "":
+		return hostsOwn || f.KubeletMade
+	default:
+		// Many pods see all that the host has mounted, and use none of it. One that has opted in means it.
+		return hostsOwn && !f.KubeletMade && p.listed(pod, strings.TrimSuffix(f.HostPath, at.below))
+	}
+}
+
+// listed reports whether a pod may be deleted for the sake of one of some paths on the host.
+func (p *planner) listed(pod *Pod, paths ...string) bool {
+	return pod.Annotation == AnnotationDelete || slices.ContainsFunc(p.Config.HostPaths, func(folder string) bool {
+		return slices.ContainsFunc(paths, func(path string) bool { return fault.Within(path, folder) })
+	})
+}
+
+// findHostSupply works out what a new pod would get for a hostPath or local volume.
+func (p *planner) findHostSupply(pod *Pod, f *fault.Fault) {
+	if f.HostPath == "" {
+		if volume := p.volumeNamed(pod, f.Name).Value; len(volume.Mounts) > 0 && volume.Source.HostPath != "" {
+			f.HostPath = path.Join(volume.Source.HostPath, volume.Mounts[0].SubPath)
+		}
+	}
+	if f.State != fault.Dead {
+		return
+	}
+	// The spec's path may lead through links, and above the mount point there may be another FUSE mount. So it comes second.
+	if f.HostPoint == "" {
+		for point := range p.Snapshot.HostMounts {
+			if len(point) > len(f.HostPoint) && fault.Within(f.HostPath, point) {
+				f.HostPoint = point
+			}
+		}
+	}
+	state, mounted := p.Snapshot.HostMounts[f.HostPoint]
+	switch {
+	case !mounted:
+		f.Supply = fault.Bare
+		return
+	case state == fault.Healthy:
+		f.Supply = fault.Fresh
+	case state == fault.Unprobed:
+		f.Supply = fault.SupplyUnknown
+	default:
+		f.Supply = fault.DeadShared
+	}
+	p.plan.HostMounts[f.HostPoint] = true
+}
+
+// awaitHost is the verdict on a pod whose replacement would fail to start, or would write to the node's disk.
+func (p *planner) awaitHost(f fault.Fault) Verdict {
+	if f.Supply == fault.SupplyUnknown {
+		return Verdict{Action: Wait, Reason: LookingUp}
+	}
+	if until := f.Noticed.Add(hostPatience); p.Snapshot.Surveyed.Before(until) {
+		return Verdict{Action: Wait, Reason: HostPath, Until: until}
+	}
+	return spare(HostPath)
+}

@@ -1,0 +1,165 @@
+package policy
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
+)
+
+// repairBy returns when the wait for a driver's own repair ends.
+func (p *planner) repairBy(pod *Pod, f fault.Fault) time.Time {
+	wait := p.Config.DriverSettings.Of(f.Volume.Driver).Wait
+	if wait == 0 || f.Plug || p.goesWithPeers[pod.Key] || p.beyondRepair(pod, f) {
+		return f.Noticed
+	}
+	// Each step that the driver is seen to take earns it time for the next, up to a second wait.
+	extended := f.Mended.Add(min(wait, repairStepTime))
+	return Latest(f.Noticed.Add(wait), Earliest(extended, f.Noticed.Add(2*wait)))
+}
+
+// beyondRepair reports whether a driver's repair cannot get to one of a pod's containers. In doubt, it can.
+func (p *planner) beyondRepair(pod *Pod, f fault.Fault) bool {
+	onTop := p.Config.DriverSettings.Of(f.Volume.Driver).Reach == profile.Propagated ||
+		slices.ContainsFunc(p.Snapshot.Overlays, func(o fault.Overlay) bool { return o.ID == f.ID })
+	if !onTop || pod.Pending || f.Where == fault.AtStaging {
+		return false
+	}
+	cutOff := func(mount VolumeMount) bool { return mount.Propagation == NoPropagation && !mount.DuringInit }
+	return slices.ContainsFunc(p.volumeNamed(pod, f.Name).Value.Mounts, cutOff)
+}
+
+// peers are the users of a dead connection that is repaired by mounting on top. When one of
+// them is unpublished, the kernel takes that mount off all, and the driver does not put it back.
+type peers map[fault.PodUID]*Case
+
+func (all peers) overlap(others peers) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Keys(all)), func(key fault.PodUID) bool { return others[key] != nil })
+}
+
+func (p *planner) findPeers() (found []peers) {
+	byConnection := map[uint64]peers{}
+	add := func(id uint64, c *Case) {
+		if byConnection[id] == nil {
+			byConnection[id] = peers{}
+		}
+		byConnection[id][c.Pod.Key] = c
+	}
+	for _, overlay := range p.Snapshot.Overlays {
+		for _, use := range overlay.Uses {
+			if pod := p.Pods.Get(use.Pod); pod != nil {
+				lost := fault.Fault{Use: use, Condition: overlay.Condition, Where: fault.Overlaid, Supply: fault.Fresh}
+				add(overlay.ID, cmp.Or(p.plan.Cases[pod.Key], &Case{Pod: pod, Faults: []fault.Fault{lost}}))
+			}
+		}
+	}
+	for _, c := range p.plan.Cases {
+		for _, f := range c.Faults {
+			driver := p.Config.DriverSettings.Of(f.Volume.Driver)
+			if Curable(f) && (driver.Wait > 0 && driver.Reach == profile.Propagated || byConnection[f.ID] != nil) {
+				add(f.ID, c)
+			}
+		}
+	}
+	for _, group := range connect(slices.Collect(maps.Values(byConnection)), peers.overlap) {
+		joined := peers{}
+		for _, some := range group {
+			maps.Copy(joined, some)
+		}
+		if len(joined) > 1 {
+			found = append(found, joined)
+		}
+	}
+	return found
+}
+
+// judgePeers makes one decision for all. It returns the pods that are to be deleted together.
+func (p *planner) judgePeers(all peers) (together []*Case) {
+	cases := slices.SortedFunc(maps.Values(all), func(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) })
+	going := func(c *Case) bool { return c.Verdict.Action == Delete || c.Pod.Terminating() && p.Removed(c.Pod.Key) }
+	if !slices.ContainsFunc(cases, going) {
+		p.keepRepairedWaiting(cases)
+		return nil
+	}
+	var obstacle Verdict
+	for _, c := range cases {
+		verdict := p.asPeer(c)
+		switch {
+		case verdict.Action == Delete:
+			together = append(together, c)
+		case verdict.Action == Wait && !obstacle.NeedsPerson(), verdict.Reason == SharedRepair:
+			obstacle = verdict
+		}
+	}
+	for _, c := range together {
+		switch {
+		case obstacle.Action == "":
+			c.Verdict, p.plan.Cases[c.Pod.Key] = Verdict{Action: Delete, Reason: MountDead}, c
+		case c.Verdict.Action == Delete:
+			c.Verdict = obstacle
+		}
+	}
+	if obstacle.Action != "" {
+		p.keepRepairedWaiting(cases)
+		return nil
+	}
+	return together
+}
+
+// asPeer says what a pod means for the deletion of its peers: it goes along, holds them up, or does not matter.
+func (p *planner) asPeer(c *Case) Verdict {
+	pod := c.Pod
+	if pod.Terminating() || pod.Finished || len(c.Stagings) > 0 {
+		return Verdict{Action: Ignore}
+	}
+	p.goesWithPeers[pod.Key] = true
+	verdict := p.decide(c)
+	delete(p.goesWithPeers, pod.Key)
+	if verdict.Action != Spare && !p.usesBrokenStaging(pod) {
+		return verdict
+	}
+	detail := fmt.Sprintf("pod %s cannot be replaced", pod)
+	if p.isRepaired(pod) {
+		return Verdict{Action: Spare, Reason: SharedRepair, Detail: detail}
+	}
+	for _, f := range c.Faults {
+		if by := p.repairBy(pod, f); Curable(f) && by.After(f.Noticed) && p.Snapshot.Surveyed.Before(by) {
+			return Verdict{Action: Wait, Reason: DriverRepair, Detail: detail, Until: by}
+		}
+	}
+	return Verdict{Action: Ignore} // it has no repair to lose
+}
+
+func (p *planner) usesBrokenStaging(pod *Pod) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(p.plan.StagedVolumes)), func(r *StagedVolume) bool { return r.hasUser(pod) })
+}
+
+// isRepaired reports whether a pod works through a mount on top of a dead one.
+func (p *planner) isRepaired(pod *Pod) bool {
+	return slices.ContainsFunc(p.Snapshot.Overlays, func(o fault.Overlay) bool {
+		return slices.ContainsFunc(o.Uses, func(use fault.Use) bool { return use.Pod == pod.Key }) && !p.hasFaultOn(pod, o.ID)
+	})
+}
+
+func (p *planner) hasFaultOn(pod *Pod, connection uint64) bool {
+	c := p.plan.Cases[pod.Key]
+	return c != nil && slices.ContainsFunc(c.Faults, func(f fault.Fault) bool { return f.ID == connection && f.Where != fault.Overlaid })
+}
+
+// keepRepairedWaiting puts off telling a pod that it is repaired, while a peer on the same connection may yet be deleted.
+func (p *planner) keepRepairedWaiting(cases []*Case) {
+	for _, c := range cases {
+		if p.plan.Cases[c.Pod.Key] != nil || c.Pod.Terminating() || c.Pod.Finished {
+			continue
+		}
+		undecided := func(peer *Case) bool { return peer.Verdict.Action == Wait && p.hasFaultOn(peer.Pod, c.Faults[0].ID) }
+		if i := slices.IndexFunc(cases, undecided); i >= 0 {
+			c.Verdict, p.plan.Cases[c.Pod.Key] = Verdict{Action: Wait, Reason: DriverRepair, Until: cases[i].Verdict.Until}, c
+		}
+	}
+}

@@ -54,6 +54,8 @@ test-node: checked
 	@hack/tools.sh prometheus helm
 	$(race) $(rig) -exec $(sandbox) -p 1 ./pkg/internal/probe ./pkg/internal/trigger ./pkg/internal/hostmount ./test/fixture ./test/node ./test/deploy ./test/soak
 
+# A guest mostly keeps one core busy.
+test-guest: PARALLEL = 2
 test-guest: guests
 	$(rig) -exec $(sandbox) ./test/guest
 
@@ -92,7 +94,8 @@ checked: rig
 
 guests: rig
 	@hack/tools.sh guests
-	@go build -ldflags -s -o $(cache)/bin/inside ./test/guest/inside
+	@echo '==> building the programs that run in the guests'
+	@for arch in amd64 arm64; do GOARCH=$$arch $(build) -o $(cache)/guest-$$arch/ ./cmd/fusewatch ./test/fixture ./test/guest/inside || exit; done
 
 images: rig
 	@hack/tools.sh kind helm

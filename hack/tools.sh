@@ -77,16 +77,74 @@ tool_kubernetes() {
 	)
 }
 
+# debian_sources SUITE prints a sources list that uses this machine's own Debian mirror.
+debian_sources() {
+	if [ "$1" = bookworm ]; then
+		# This includes the security archive, which has the current kernels.
+		apt-get indextargets --format 'deb $(REPO_URI) $(RELEASE) main' 'Origin: Debian' 'Identifier: Packages'
+	else
+		apt-get indextargets --format "deb \$(REPO_URI) $1 main" 'Label: Debian' 'Identifier: Packages'
+	fi | sort -u
+}
+
+# use_suite SUITE ARCH points apt at a suite for the rest of this shell. Its lists are
+# kept in the cache, so the machine's own are untouched. The machine's keys still apply.
+use_suite() {
+	local dir=$cache/apt/$1-$2
+	mkdir -p "$dir"/{lists/partial,empty}
+	debian_sources "$1" >"$dir/sources.list"
+	[ -s "$dir/sources.list" ] || die "apt has no Debian mirror to get $1 from"
+	cat >"$dir/apt.conf" <<-END
+		Dir::Etc::SourceList "$dir/sources.list";
+		Dir::Etc::SourceParts "$dir/empty";
+		Dir::State "$dir";
+		Dir::State::status "/dev/null";
+		Dir::Cache "$dir";
+		APT::Architecture "$2";
+		APT::Architectures { "$2"; };
+	END
+	export APT_CONFIG=$dir/apt.conf
+	quietly apt-get update --error-on=any || die "cannot get the package lists of Debian's $1 for $2"
+}
+
+# kernel_packages META prints the packages that hold the kernel and the modules of a
+# metapackage. Their names have the version in them, and newer suites split them up.
+kernel_packages() {
+	apt-cache depends --recurse --important "$1" | grep -E '^linux-(image|binary|modules)-[0-9]' ||
+		die "$1 leads to no kernel"
+}
+
+# unpack_kernel NAME SUITE ARCH META
+unpack_kernel() {
+	[ ! -d "$cache/linux-$1" ] || return 0
+	apt_update
+	(
+		use_suite "$2" "$3"
+		packages=$(kernel_packages "$4")
+		apt_unpack "linux-$1" $packages
+	)
+}
+
+# unpack_busybox ARCH
+unpack_busybox() {
+	[ ! -d "$cache/busybox-$1" ] || return 0
+	apt_update
+	(
+		use_suite bookworm "$1"
+		apt_unpack "busybox-$1" busybox-static
+	)
+}
+
 tool_guests() {
-	[ "$(uname -m)" = x86_64 ] || die "the QEMU guests are amd64 only"
-	apt_install qemu-system-x86 busybox-static cpio
-	local series meta
-	for series in 6.1 6.12; do
-		[ ! -d "$cache/linux-$series" ] || continue
-		meta=linux-image-$series-cloud-amd64
-		apt_update
-		apt_unpack "linux-$series" "$(apt-cache depends "${meta/-6.1-/-}" | awk '/Depends: linux-image/ {print $2; exit}')"
-	done
+	apt_install qemu-system-x86 qemu-system-arm cpio xz-utils
+	unpack_kernel 5.10 bullseye amd64 linux-image-cloud-amd64
+	unpack_kernel 6.1 bookworm amd64 linux-image-cloud-amd64
+	unpack_kernel 6.12 bookworm amd64 linux-image-6.12-cloud-amd64
+	unpack_kernel newest sid amd64 linux-image-cloud-amd64
+	unpack_kernel 6.1-arm64 bookworm arm64 linux-image-cloud-arm64
+	unpack_busybox amd64
+	unpack_busybox arm64
+	rm -rf "$cache/apt"
 }
 
 tool_kind() {

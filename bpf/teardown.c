@@ -98,3 +98,26 @@ int kprobe_chan(struct pt_regs *regs)
 {
 	return report_chan((void *)READ(regs->FIRST_ARGUMENT));
 }
+
+// The last resort reads no kernel struct, so it needs no BTF. It can tell neither
+// which connection has ended nor whether that was an ordinary unmount. It runs on
+// return, when fusectl already shows the end. If the ring is full nothing is lost:
+// the hints that are waiting there ask for the same look.
+INLINE int hint(void)
+{
+	u64 nothing = 0;
+	bpf_ringbuf_output(&teardowns, &nothing, sizeof(nothing), 0);
+	return 0;
+}
+
+SEC("kretprobe/fuse_abort_conn")
+int kretprobe_conn(void *regs)
+{
+	return hint();
+}
+
+SEC("kretprobe/fuse_chan_abort")
+int kretprobe_chan(void *regs)
+{
+	return hint();
+}

@@ -39,7 +39,7 @@ func (f *nodeFlags) register(set *pflag.FlagSet) {
 	set.StringSliceVar(&f.triggers, "triggers", []string{"ebpf", "fanotify"}, `the event triggers to use; "none" leaves only the scan`)
 	set.DurationVar(&f.scanInterval, "scan-interval", 5*time.Second, "the time between scans; healthy daemons are probed at every sixth")
 	set.DurationVar(&f.probeTimeout, "probe-timeout", 5*time.Second, "how long a daemon may take to answer before it counts as hung")
-	set.StringVar(&f.attach, "ebpf-attach", "auto", "how eBPF attaches: fentry, kprobe, or auto for one and then the other")
+	set.StringVar(&f.attach, "ebpf-attach", "auto", "how eBPF attaches: fentry, kprobe, kretprobe (which needs no BTF, but names no cause), or auto for each in turn")
 }
 
 func registerKubeconfig(set *pflag.FlagSet, to *string) {
@@ -60,11 +60,11 @@ func (f *nodeFlags) detection(log *slog.Logger) (detect.Options, error) {
 	}
 	switch method := trigger.Method(f.attach); method {
 	case "auto":
-		opts.Methods = []trigger.Method{trigger.Fentry, trigger.Kprobe}
-	case trigger.Fentry, trigger.Kprobe:
+		opts.Methods = []trigger.Method{trigger.Fentry, trigger.Kprobe, trigger.Kretprobe}
+	case trigger.Fentry, trigger.Kprobe, trigger.Kretprobe:
 		opts.Methods = []trigger.Method{method}
 	default:
-		return opts, fmt.Errorf("--ebpf-attach takes auto, fentry or kprobe, not %q", f.attach)
+		return opts, fmt.Errorf("--ebpf-attach takes auto, fentry, kprobe or kretprobe, not %q", f.attach)
 	}
 	switch {
 	case f.scanInterval <= 0:

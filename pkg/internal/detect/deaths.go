@@ -32,7 +32,7 @@ func (o *owner) sweep(by fault.Trigger) bool {
 			ended = append(ended, c)
 		}
 	}
-	if health.Live(fault.EBPF) {
+	if health.SeesTeardowns() {
 		o.awaitTeardowns(ended)
 	}
 	ended = slices.DeleteFunc(ended, func(c *conn) bool { return c.end != nil })

@@ -13,6 +13,8 @@ type TriggerStatus struct {
 	Live   bool
 	Hook   string // where it is attached, if live
 	Reason string // why it is not live
+	// Confirms is set if it names the connection that has ended, and the cause. Other triggers rely on fusectl.
+	Confirms bool
 }
 
 // Health is how well the detector can see.
@@ -30,12 +32,17 @@ func (h Health) Live(name Trigger) bool {
 	return slices.ContainsFunc(h.Triggers, func(t TriggerStatus) bool { return t.Name == name && t.Live })
 }
 
+// SeesTeardowns reports whether eBPF can confirm a death by itself. Its last resort is live without that.
+func (h Health) SeesTeardowns() bool {
+	return slices.ContainsFunc(h.Triggers, func(t TriggerStatus) bool { return t.Live && t.Confirms })
+}
+
 // Blind says why the detector would miss a death, or is nil.
 func (h Health) Blind(scanInterval time.Duration) error {
 	switch {
 	case !h.Started || h.LastScan.IsZero():
 		return errors.New("the first scan has not finished")
-	case h.SelfTest != nil && !h.Live(EBPF):
+	case h.SelfTest != nil && !h.SeesTeardowns():
 		return fmt.Errorf("nothing can confirm a death; the container must be privileged, and the kernel's fusectl must pass the self-test: %w", h.SelfTest)
 	default:
 		return h.Stalled(scanInterval)

@@ -29,12 +29,14 @@ type bpfTeardown struct {
 //
 // Used for safe lookups in a Collection or CollectionSpec.
 const (
-	bpfMapLost        = "lost"
-	bpfMapTeardowns   = "teardowns"
-	bpfProgFentryChan = "fentry_chan"
-	bpfProgFentryConn = "fentry_conn"
-	bpfProgKprobeChan = "kprobe_chan"
-	bpfProgKprobeConn = "kprobe_conn"
+	bpfMapLost           = "lost"
+	bpfMapTeardowns      = "teardowns"
+	bpfProgFentryChan    = "fentry_chan"
+	bpfProgFentryConn    = "fentry_conn"
+	bpfProgKprobeChan    = "kprobe_chan"
+	bpfProgKprobeConn    = "kprobe_conn"
+	bpfProgKretprobeChan = "kretprobe_chan"
+	bpfProgKretprobeConn = "kretprobe_conn"
 )
 
 // loadBpf returns the embedded CollectionSpec for bpf.
@@ -79,10 +81,12 @@ type bpfSpecs struct {
 //
 // It can be passed ebpf.CollectionSpec.Assign.
 type bpfProgramSpecs struct {
-	FentryChan *ebpf.ProgramSpec `ebpf:"fentry_chan"`
-	FentryConn *ebpf.ProgramSpec `ebpf:"fentry_conn"`
-	KprobeChan *ebpf.ProgramSpec `ebpf:"kprobe_chan"`
-	KprobeConn *ebpf.ProgramSpec `ebpf:"kprobe_conn"`
+	FentryChan    *ebpf.ProgramSpec `ebpf:"fentry_chan"`
+	FentryConn    *ebpf.ProgramSpec `ebpf:"fentry_conn"`
+	KprobeChan    *ebpf.ProgramSpec `ebpf:"kprobe_chan"`
+	KprobeConn    *ebpf.ProgramSpec `ebpf:"kprobe_conn"`
+	KretprobeChan *ebpf.ProgramSpec `ebpf:"kretprobe_chan"`
+	KretprobeConn *ebpf.ProgramSpec `ebpf:"kretprobe_conn"`
 }
 
 // bpfMapSpecs contains maps before they are loaded into the kernel.
@@ -140,10 +144,12 @@ type bpfVariables struct {
 //
 // It can be passed to loadBpfObjects or ebpf.CollectionSpec.LoadAndAssign.
 type bpfPrograms struct {
-	FentryChan *ebpf.Program `ebpf:"fentry_chan"`
-	FentryConn *ebpf.Program `ebpf:"fentry_conn"`
-	KprobeChan *ebpf.Program `ebpf:"kprobe_chan"`
-	KprobeConn *ebpf.Program `ebpf:"kprobe_conn"`
+	FentryChan    *ebpf.Program `ebpf:"fentry_chan"`
+	FentryConn    *ebpf.Program `ebpf:"fentry_conn"`
+	KprobeChan    *ebpf.Program `ebpf:"kprobe_chan"`
+	KprobeConn    *ebpf.Program `ebpf:"kprobe_conn"`
+	KretprobeChan *ebpf.Program `ebpf:"kretprobe_chan"`
+	KretprobeConn *ebpf.Program `ebpf:"kretprobe_conn"`
 }
 
 func (p *bpfPrograms) Close() error {
@@ -152,6 +158,8 @@ func (p *bpfPrograms) Close() error {
 		p.FentryConn,
 		p.KprobeChan,
 		p.KprobeConn,
+		p.KretprobeChan,
+		p.KretprobeConn,
 	)
 }
 

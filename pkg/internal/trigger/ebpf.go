@@ -26,6 +26,8 @@ type Method string
 const (
 	Fentry Method = "fentry"
 	Kprobe Method = "kprobe"
+	// Kretprobe needs no BTF, but gives only hints: that some connection has ended, perhaps by an ordinary unmount.
+	Kretprobe Method = "kretprobe"
 )
 
 // Teardown is the kernel ending a mounted connection. It is sent as the
@@ -36,7 +38,7 @@ type Teardown struct {
 	Time   time.Time
 }
 
-// EBPF reports teardowns, through the program in bpf/teardown.c.
+// EBPF reports teardowns or hints, through a program in bpf/teardown.c.
 type EBPF struct {
 	Hook string // such as "fentry/fuse_abort_conn"
 
@@ -47,8 +49,8 @@ type EBPF struct {
 	lostSeen uint64
 }
 
-// AttachEBPF hooks whichever teardown function this kernel has. It needs BTF
-// and CAP_SYS_ADMIN, and fails until the fuse module is loaded.
+// AttachEBPF hooks whichever teardown function this kernel has. It needs
+// CAP_SYS_ADMIN, and fails until the fuse module is loaded.
 func AttachEBPF(method Method) (*EBPF, error) {
 	_ = rlimit.RemoveMemlock() // matters only before Linux 5.11, where loading then says so
 	spec, err := loadBpf()
@@ -63,7 +65,7 @@ func AttachEBPF(method Method) (*EBPF, error) {
 		one := spec.Copy()
 		one.Programs = map[string]*ebpf.ProgramSpec{program.Name: program}
 		e := &EBPF{Hook: program.SectionName}
-		if err = e.attach(one, program, types); err == nil {
+		if err = e.attach(method, one, program, types); err == nil {
 			return e, nil
 		}
 		e.Close()
@@ -75,17 +77,20 @@ func AttachEBPF(method Method) (*EBPF, error) {
 	return nil, errors.New(strings.Join(reasons, "; "))
 }
 
-func (e *EBPF) attach(spec *ebpf.CollectionSpec, program *ebpf.ProgramSpec, types *btf.Cache) (err error) {
+func (e *EBPF) attach(method Method, spec *ebpf.CollectionSpec, program *ebpf.ProgramSpec, types *btf.Cache) (err error) {
 	if e.objects, err = ebpf.NewCollectionWithOptions(spec, ebpf.CollectionOptions{Cache: types}); err != nil {
 		return err
 	}
 	if e.ring, err = ringbuf.NewReader(e.objects.Maps["teardowns"]); err != nil {
 		return err
 	}
-	if loaded := e.objects.Programs[program.Name]; program.Type == ebpf.Kprobe {
-		e.link, err = link.Kprobe(program.AttachTo, loaded, nil)
-	} else {
+	switch loaded := e.objects.Programs[program.Name]; method {
+	case Fentry:
 		e.link, err = link.AttachTracing(link.TracingOptions{Program: loaded})
+	case Kprobe:
+		e.link, err = link.Kprobe(program.AttachTo, loaded, nil)
+	case Kretprobe:
+		e.link, err = link.Kretprobe(program.AttachTo, loaded, nil)
 	}
 	return err
 }
@@ -96,6 +101,15 @@ func (e *EBPF) Next() (Teardown, error) {
 		return Teardown{}, err
 	}
 	return parseTeardown(e.record.RawSample)
+}
+
+// NextHints is Next for Kretprobe. It takes all the hints that are waiting, since one look answers them all.
+func (e *EBPF) NextHints() error {
+	for {
+		if err := e.ring.ReadInto(&e.record); err != nil || e.record.Remaining == 0 {
+			return err
+		}
+	}
 }
 
 // Lost returns how many teardowns have not fit in the ring since the last call.
@@ -109,7 +123,7 @@ func (e *EBPF) Lost() uint64 {
 	return lost
 }
 
-// Interrupt ends Next, for good.
+// Interrupt ends Next and NextHints, for good.
 func (e *EBPF) Interrupt() { _ = e.ring.Close() }
 
 // Close detaches the program.

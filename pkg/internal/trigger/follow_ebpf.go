@@ -24,14 +24,29 @@ func (k *Keeper) startEBPF() (source, error) {
 			reasons = append(reasons, err.Error())
 			continue
 		}
-		if err := testEBPF(ebpf); err != nil {
+		test := k.teardownSource
+		if method == Kretprobe {
+			test = k.hintSource
+		}
+		s, err := test(ebpf)
+		if err != nil {
 			ebpf.Close()
 			reasons = append(reasons, fmt.Sprintf("%s: %v", ebpf.Hook, err))
 			continue
 		}
-		return source{ebpf.Hook, func(ctx context.Context) error { return k.followEBPF(ctx, ebpf) }}, nil
+		if !s.confirms && len(reasons) > 0 {
+			k.opts.Log.Info("eBPF cannot name the causes of deaths here", "reason", strings.Join(reasons, "; "))
+		}
+		return s, nil
 	}
 	return source{}, errors.New(strings.Join(reasons, "; "))
+}
+
+func (k *Keeper) teardownSource(ebpf *EBPF) (source, error) {
+	if err := testEBPF(ebpf); err != nil {
+		return source{}, err
+	}
+	return source{hook: ebpf.Hook, confirms: true, follow: func(ctx context.Context) error { return k.followEBPF(ctx, ebpf) }}, nil
 }
 
 func testEBPF(ebpf *EBPF) error {

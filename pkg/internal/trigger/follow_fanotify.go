@@ -30,7 +30,7 @@ func (k *Keeper) startFanotify() (source, error) {
 		return source{}, err
 	}
 	k.markDaemons(fanotify)
-	return source{"/dev/fuse", func(ctx context.Context) error {
+	return source{hook: "/dev/fuse", follow: func(ctx context.Context) error {
 		var marking sync.WaitGroup
 		defer marking.Wait()
 		ctx, cancel := context.WithCancel(ctx)
@@ -84,8 +84,7 @@ func (k *Keeper) followFanotify(ctx context.Context, fanotify *Fanotify) error {
 	defer fanotify.Close()
 	defer context.AfterFunc(ctx, fanotify.Close)()
 	sink := k.opts.Sink
-	// Any process can cause events, so they get a twentieth of the time at most.
-	pace := wake.Pace{Share: 20, Burst: paceBurst}
+	pace := wake.Pace{Share: lookShare, Burst: paceBurst}
 	var followUp time.Duration
 	for {
 		var deadline time.Time
@@ -100,7 +99,7 @@ func (k *Keeper) followFanotify(ctx context.Context, fanotify *Fanotify) error {
 		if overflow {
 			sink.Lost(1)
 		}
-		if event && sink.Health().Live(fault.EBPF) {
+		if event && sink.Health().SeesTeardowns() {
 			wake.Sleep(ctx, ebpfLead)
 		}
 		started := time.Now()

@@ -25,9 +25,11 @@ const (
 	lastFollowUp  = 2 * time.Second
 	// After a look that has found a death, the next waits for burstFollowUp, to leave the processor to the deletions.
 	burstFollowUp = 16 * time.Millisecond
-	// eBPF knows the cause of a death, so fanotify gives it ebpfLead to report first.
+	// Where eBPF knows the cause of a death, fanotify gives it ebpfLead to report first.
 	ebpfLead = 50 * time.Millisecond
-	// eventCost is charged for each fanotify event on top of its look, for the wake-up itself.
+	// Any process can cause fanotify's events and eBPF's hints, so the looks get one part in lookShare of the time at most.
+	lookShare = 20
+	// eventCost is charged for each such event on top of its look, for the wake-up itself.
 	eventCost = 100 * time.Microsecond
 	// paceBurst is the marking or looking that may be done without a pause.
 	paceBurst = 50 * time.Millisecond
@@ -56,6 +58,8 @@ type Options struct {
 // source is a trigger that has passed its self-test.
 type source struct {
 	hook string
+	// confirms is set if it sends teardowns, and not just requests to look.
+	confirms bool
 	// follow reports events until ctx ends or it fails, and then releases the trigger.
 	follow func(ctx context.Context) error
 }
@@ -94,7 +98,7 @@ func (k *Keeper) Run(ctx context.Context) {
 			k.opts.Log.Info("trigger is live", "trigger", k.name, "hook", s.hook)
 			// A daemon may have died before the trigger was in place.
 			k.opts.Sink.Look(fault.Scan)
-			k.opts.Sink.Tried(fault.TriggerStatus{Name: k.name, Live: true, Hook: s.hook})
+			k.opts.Sink.Tried(fault.TriggerStatus{Name: k.name, Live: true, Hook: s.hook, Confirms: s.confirms})
 			started := time.Now()
 			if err = s.follow(ctx); ctx.Err() != nil {
 				return

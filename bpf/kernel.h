@@ -16,6 +16,7 @@ typedef unsigned long long u64;
 #define BPF_MAP_TYPE_ARRAY 2
 #define BPF_MAP_TYPE_RINGBUF 27
 #define PF_EXITING 0x4
+#define PF_KTHREAD 0x200000
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 struct list_head {

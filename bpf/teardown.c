@@ -13,8 +13,9 @@ struct teardown {
 	s32 syscall; // -1 where the kernel cannot tell (before 5.15)
 	u8 exiting;
 	u8 oom;
+	u8 kernel; // the task is a kernel thread
 	u8 comm[16];
-	u8 padding[2];
+	u8 padding;
 };
 
 struct {
@@ -48,6 +49,7 @@ INLINE int report(struct fuse_conn *conn, unsigned int connected)
 		.syscall = -1,
 		.exiting = (READ(task->flags) & PF_EXITING) != 0,
 		.oom = READ(signal->oom_mm) != 0,
+		.kernel = (READ(task->flags) & PF_KTHREAD) != 0,
 	};
 	bpf_probe_read_kernel(event.comm, sizeof(event.comm), &leader->comm);
 	if (HAS_HELPER(BPF_FUNC_task_pt_regs)) {

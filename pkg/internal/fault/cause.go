@@ -25,6 +25,8 @@ type Cause struct {
 	Kind    CauseKind
 	Process string // the name of the process that ended it, chosen by that process
 	Code    int    // the signal or the exit status
+	// ByKernel is set if a kernel thread aborted it. A request time-out is the usual reason, but the event does not say.
+	ByKernel bool
 }
 
 func (c Cause) String() string {
@@ -40,6 +42,9 @@ func (c Cause) String() string {
 	case Closed:
 		return fmt.Sprintf("its daemon %q closed the connection", c.Process)
 	case Aborted:
+		if c.ByKernel {
+			return "the kernel aborted the connection, as it does when a request times out"
+		}
 		return fmt.Sprintf("%q aborted the connection", c.Process)
 	case ForceUnmount:
 		return fmt.Sprintf("%q unmounted it by force", c.Process)

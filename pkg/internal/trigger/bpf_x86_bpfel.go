@@ -21,8 +21,9 @@ type bpfTeardown struct {
 	Syscall int32
 	Exiting uint8
 	Oom     uint8
+	Kernel  uint8
 	Comm    [16]uint8
-	Padding [2]uint8
+	Padding uint8
 }
 
 // Names of all BPF objects in the ELF.

@@ -155,6 +155,8 @@ func parseTeardown(sample []byte) (Teardown, error) {
 func cause(raw *bpfTeardown) fault.Cause {
 	c := fault.Cause{Kind: fault.Unexplained, Process: unix.ByteSliceToString(raw.Comm[:])}
 	switch status := unix.WaitStatus(raw.Status); {
+	case raw.Kernel != 0: // it has no system call, whatever its registers hold
+		c.Kind, c.ByKernel = fault.Aborted, true
 	case raw.Exiting == 0:
 		switch raw.Syscall {
 		case -1:

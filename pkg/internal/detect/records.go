@@ -203,6 +203,8 @@ func (r *records) dueProbes(scan uint64) (due []*conn) {
 		case c.state == fault.Dead:
 		case c.state == fault.Unprobed, c.end != nil:
 			due = append(due, c)
+		case c.state == fault.Healthy && c.site != nil && c.site.mounts[0].Automounted:
+			// Probes would keep it from ever expiring. Its death still shows in fusectl.
 		case scan > 0 && (c.state != fault.Healthy || itsTurn):
 			due = append(due, c)
 		}

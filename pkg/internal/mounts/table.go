@@ -25,6 +25,8 @@ type Mount struct {
 	// Entry is the first FUSE or autofs mount point on the way to Path. If it
 	// is not Path itself, looking Path up can block on another daemon.
 	Entry string
+	// Automounted is set if an autofs mount is on the way to Path, or beneath it. Looking Path up resets autofs's idle timer.
+	Automounted bool
 	// Covers is set if it is mounted on top of another mount at the same path.
 	Covers bool
 	// Propagates is set if mounts made elsewhere can appear below this one.
@@ -157,6 +159,10 @@ func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 	}
 	if below := t.byID[info.Parent]; below != nil {
 		m.Covers = below.Mountpoint == info.Mountpoint
+	}
+	// The bound is for a cycle of IDs, as in resolve.
+	for above, steps := t.byID[info.Parent], 0; above != nil && steps < len(t.infos); above, steps = t.byID[above.Parent], steps+1 {
+		m.Automounted = m.Automounted || above.FSType == "autofs"
 	}
 	m.Entry = m.Path
 	if entry != "" && len(entry) < len(m.Path) {

@@ -31,6 +31,22 @@ func TestOnlyTopmostMountsAreVisible(t *testing.T) {
 	}
 }
 
+func TestAutomounted(t *testing.T) {
+	const table = `1 0 8:1 / / rw - ext4 /dev/root rw
+2 1 0:40 / /indirect rw - autofs map rw
+3 2 0:41 / /indirect/entry rw - fuse a rw
+4 3 0:42 / /indirect/entry/nested rw - fuse b rw
+5 1 0:43 / /direct rw - autofs map rw
+6 5 0:44 / /direct rw - fuse c rw
+7 1 0:41 / /bind rw - fuse a rw
+`
+	for path, want := range map[string]bool{"/indirect/entry": true, "/indirect/entry/nested": true, "/direct": true, "/bind": false} {
+		if got, _ := Parse([]byte(table)).Containing(path); got.Automounted != want {
+			t.Errorf("%s: got %+v", path, got)
+		}
+	}
+}
+
 func TestContaining(t *testing.T) {
 	for path, want := range map[string]string{"/var/lib": "/", "/shadowed/mount/x": "/shadowed", "/shadowedx": "/"} {
 		if got, _ := Parse([]byte(table)).Containing(path); got.Path != want {

@@ -13,8 +13,9 @@ struct teardown {
 	s32 syscall; // -1 where the kernel cannot tell (before 5.15)
 	u8 exiting;
 	u8 oom;
+	u8 kernel; // the task is a kernel thread
 	u8 comm[16];
-	u8 padding[2];
+	u8 padding;
 };
 
 struct {
@@ -48,6 +49,7 @@ INLINE int report(struct fuse_conn *conn, unsigned int connected)
 		.syscall = -1,
 		.exiting = (READ(task->flags) & PF_EXITING) != 0,
 		.oom = READ(signal->oom_mm) != 0,
+		.kernel = (READ(task->flags) & PF_KTHREAD) != 0,
 	};
 	bpf_probe_read_kernel(event.comm, sizeof(event.comm), &leader->comm);
 	if (HAS_HELPER(BPF_FUNC_task_pt_regs)) {
@@ -97,4 +99,27 @@ SEC("kprobe/fuse_chan_abort")
 int kprobe_chan(struct pt_regs *regs)
 {
 	return report_chan((void *)READ(regs->FIRST_ARGUMENT));
+}
+
+// The last resort reads no kernel struct, so it needs no BTF. It can tell neither
+// which connection has ended nor whether that was an ordinary unmount. It runs on
+// return, when fusectl already shows the end. If the ring is full nothing is lost:
+// the hints that are waiting there ask for the same look.
+INLINE int hint(void)
+{
+	u64 nothing = 0;
+	bpf_ringbuf_output(&teardowns, &nothing, sizeof(nothing), 0);
+	return 0;
+}
+
+SEC("kretprobe/fuse_abort_conn")
+int kretprobe_conn(void *regs)
+{
+	return hint();
+}
+
+SEC("kretprobe/fuse_chan_abort")
+int kretprobe_chan(void *regs)
+{
+	return hint();
 }

@@ -264,11 +264,18 @@ func (r *records) dueProbes(scan uint64) (due []*conn) {
 		case c.state == fault.Dead:
 		case c.state == fault.Unprobed, c.end != nil:
 			due = append(due, c)
+		case c.state == fault.Healthy && r.automounted(c):
+			// Probes would keep it from ever expiring. Its death still shows in fusectl.
 		case scan > 0 && (c.state != fault.Healthy || itsTurn || time.Since(c.recovered) < fault.UnsteadyTime):
 			due = append(due, c)
 		}
 	}
 	return due
+}
+
+func (r *records) automounted(c *conn) bool {
+	targets := r.probeTargets(c)
+	return len(targets) > 0 && targets[0].Automounted
 }
 
 // driversOf lists the drivers whose volumes may be on a connection. It may repeat one.

@@ -27,6 +27,8 @@ type Mount struct {
 	// Entry is the first FUSE or autofs mount point on the way to Path. If it
 	// is not Path itself, looking Path up can block on another daemon.
 	Entry string
+	// Automounted is set if an autofs mount is on the way to Path, or beneath it. Looking Path up resets autofs's idle timer.
+	Automounted bool
 	// Covers is set if it is mounted on top of another mount at the same path.
 	Covers bool
 	// Propagates is set if mounts made elsewhere can appear below this one.
@@ -205,6 +207,10 @@ func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 		if m.Covers = below.Mountpoint == info.Mountpoint; m.Covers {
 			m.Beneath = Bind{Folder{deviceOf(below), strings.Clone(below.Root)}, peerGroup(below)}
 		}
+	}
+	// The bound is for a cycle of IDs, as in resolve.
+	for above, steps := t.byID[info.Parent], 0; above != nil && steps < len(t.infos); above, steps = t.byID[above.Parent], steps+1 {
+		m.Automounted = m.Automounted || above.FSType == "autofs"
 	}
 	m.Entry = m.Path
 	if entry != "" && len(entry) < len(m.Path) {

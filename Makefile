@@ -63,7 +63,7 @@ test-image: images dist
 	$(rig) -exec '$(sandbox) --docker' ./test/image
 
 test-kind: images
-	@hack/tools.sh prometheus
+	@hack/tools.sh prometheus lxcfs
 	$(race) $(rig) -exec '$(sandbox) --docker' ./test/kind
 
 fuzz:

@@ -18,5 +18,7 @@ if [ "$kind" = agent ]; then
 else
 	copy_program "$work" "$cache/bin/fixture"
 	copy_program "$work" "$(command -v bindfs)"
+	mkdir "$work/real"
+	ln -s real "$work/linked"
 	ociarchive -name docker.io/library/fixture:test -out "$out" -entrypoint /usr/local/bin/fixture "$(go env GOARCH)=$work"
 fi

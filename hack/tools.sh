@@ -52,11 +52,9 @@ conda_install() {
 tool_clang() { apt_install clang-14 llvm-14; }
 tool_lint() { conda_install golangci-lint golangci-lint=2.12.2; }
 tool_helm() { conda_install helm kubernetes-helm=4.2.0; }
+tool_daemons() { apt_install bindfs rclone fuse3 fuse-overlayfs busybox-static iproute2; }
 
-tool_daemons() {
-	apt_install bindfs rclone fuse3 fuse-overlayfs busybox-static iproute2
-	apt_unpack lxcfs lxcfs
-}
+tool_lxcfs() { apt_unpack lxcfs-and-libfuse lxcfs libfuse3-3; }
 
 tool_prometheus() {
 	apt_unpack prometheus prometheus

@@ -18,11 +18,16 @@ import (
 var cluster *rig.Kind
 
 // With the scan at an hour, only a trigger can heal.
-var values = []string{"scanInterval=1h", `config.driverSettings.repairing\.fixture\.test.wait=20s`}
+var values = []string{
+	"scanInterval=1h", "config.abortHungAfter=10s", "config.hostPaths={" + listedFolder + ",/var/lib/lxcfs}",
+	`config.driverSettings.repairing\.fixture\.test.wait=20s`,
+	`config.driverSettings.linking\.fixture\.test.holdUntil=lastUser`, `config.driverSettings.linking\.fixture\.test.restores=missing`,
+}
 
 func TestMain(m *testing.M) {
 	rig.Main(func(t rig.T) {
 		cluster = rig.StartKind(t, 2)
+		cluster.InstallMoreDrivers(t)
 		cluster.Install(t, values...)
 		if m.Run() != 0 {
 			t.Errorf("tests failed")

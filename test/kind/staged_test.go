@@ -82,8 +82,12 @@ func TestAStagedVolumeIsHealedOnOneNodeOfTwo(t *testing.T) {
 
 // barePod makes a pod that the annotation lets the agent delete.
 func barePod(s *rig.Scene, options ...rig.PodOption) *corev1.Pod {
+	return ownerless(s, append(options, rig.Annotated("delete"))...)
+}
+
+func ownerless(s *rig.Scene, options ...rig.PodOption) *corev1.Pod {
 	name := rig.Unique("bare")
-	template := rig.Template(name, append(options, rig.On(s.Node), rig.Annotated("delete"))...)
+	template := rig.Template(name, append(options, rig.On(s.Node))...)
 	template.Name = name
 	return rig.Create(s.T, s.API, rig.In(s.Namespace, "pods"), &corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec})
 }

@@ -84,7 +84,7 @@ func TestAnOperatorsJourney(t *testing.T) {
 	s.Kill(t, s.Node, direct)
 	s.AwaitEvent(t, s.Namespace, old[0].UID, "FuseDryRun")
 	agent := s.Agent(t, s.Node)
-	table, _, _ := rig.Try("", "kubectl", "--kubeconfig", s.Kubeconfig, "-n", "fusewatch", "exec", agent.Name, "--", "fusewatch", "check")
+	table := check(s)
 	contains(t, table, "dead", old[0].Name+": spare, as this is a dry run", "self-test: passed", "fanotify:  live")
 	contains(t, s.Kubectl(t, "get", "events", "-A", "--field-selector", "source=fusewatch"), "FuseDryRun")
 	rig.Scope(t, func(t rig.T) {

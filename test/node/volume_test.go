@@ -25,10 +25,10 @@ func (s *scene) serveData(pod *corev1.Pod) *rig.Daemon {
 // staged is a staged volume, whose driver is up.
 type staged struct {
 	*scene
-	name   string
-	plugin *rig.Process
-	daemon *rig.Daemon
-	pods   []*corev1.Pod
+	driver, name string
+	plugin       *rig.Process
+	daemon       *rig.Daemon
+	pods         []*corev1.Pod
 }
 
 // stage starts the driver, and stages a volume for that many pods.
@@ -40,10 +40,34 @@ func (s *scene) stage(pods int, pluginFlags ...string) *staged {
 	return v
 }
 
+// share is stageAs for a driver that keeps one mount in its own folder, and binds that into each pod.
+func (s *scene) share(driver string, pods int) *staged {
+	s.t.Helper()
+	s.StartPlugin(driver)
+	v := &staged{scene: s, driver: driver, name: s.NewVolume(s.t, s.Namespace, driver, nil)}
+	v.daemon = rig.Serve(s.t, nil, s.Dir+"/plugins/"+driver+"/"+v.name)
+	for range pods {
+		v.user()
+	}
+	return v
+}
+
 // stageAnother is stage for a driver that has been started.
 func (s *scene) stageAnother(pods int) *staged {
 	s.t.Helper()
-	v := &staged{scene: s, name: s.NewVolume(s.t, s.Namespace, rig.Staged, nil)}
+	return s.stageWith(rig.Staged, pods)
+}
+
+// stageAs is stage for a driver of any name.
+func (s *scene) stageAs(driver string, pods int) *staged {
+	s.t.Helper()
+	s.StartPlugin(driver, "-stage")
+	return s.stageWith(driver, pods)
+}
+
+func (s *scene) stageWith(driver string, pods int) *staged {
+	s.t.Helper()
+	v := &staged{scene: s, driver: driver, name: s.NewVolume(s.t, s.Namespace, driver, nil)}
 	v.mount()
 	for range pods {
 		v.user()
@@ -52,7 +76,7 @@ func (s *scene) stageAnother(pods int) *staged {
 }
 
 // mount does what kubelet and the driver do for a volume's first pod.
-func (v *staged) mount() { v.daemon = rig.Serve(v.t, nil, v.StagingPath(rig.Staged, v.name)) }
+func (v *staged) mount() { v.daemon = rig.Serve(v.t, nil, v.StagingPath(v.driver, v.name)) }
 
 func (v *staged) claim() rig.PodOption { return rig.With(rig.Claim(v.name), rig.At("/"+v.name)) }
 
@@ -63,7 +87,7 @@ func (v *staged) user(options ...rig.PodOption) *corev1.Pod {
 	return pod
 }
 
-func (v *staged) target(pod *corev1.Pod) string { return v.VolumePath(pod, rig.Staged, v.name) }
+func (v *staged) target(pod *corev1.Pod) string { return v.VolumePath(pod, v.driver, v.name) }
 
 func (v *staged) publish(pod *corev1.Pod) *corev1.Pod {
 	rig.Bind(v.t, v.daemon.Path, v.target(pod))

@@ -68,13 +68,34 @@ func IsFUSE(path string) bool {
 // Abort ends a connection through fusectl.
 func Abort(t T, device string) {
 	t.Helper()
+	WriteControl(t, device, "abort", "1")
+}
+
+// WriteControl writes one of a connection's files in fusectl.
+func WriteControl(t T, device, name, text string) {
+	t.Helper()
+	inFusectl(t, device, func(folder string) { Check(t, os.WriteFile(folder+"/"+name, []byte(text), 0)) })
+}
+
+// Ended reports whether the kernel has ended a connection, or it is gone.
+func Ended(t T, device string) (ended bool) {
+	t.Helper()
+	inFusectl(t, device, func(folder string) {
+		limit, err := os.ReadFile(folder + "/max_background")
+		ended = err != nil || string(limit) == "4294967295\n"
+	})
+	return ended
+}
+
+func inFusectl(t T, device string, use func(folder string)) {
+	t.Helper()
 	dir := TempDir(t)
 	Check(t, unix.Mount("fusectl", dir, "fusectl", 0, ""))
 	defer func() { _ = unix.Unmount(dir, unix.MNT_DETACH) }()
 	var major, minor int
 	_, err := fmt.Sscanf(device, "%d:%d", &major, &minor)
 	Check(t, err)
-	Check(t, os.WriteFile(fmt.Sprintf("%s/%d/abort", dir, major<<20|minor), []byte("1"), 0))
+	use(fmt.Sprintf("%s/%d", dir, major<<20|minor))
 }
 
 // FillRing ends as many connections as fill the eBPF program's ring, and extra more. It unmounts as many in the ordinary way.

@@ -110,25 +110,43 @@ func (k *Kind) installDrivers(t T) {
 	t.Helper()
 	drivers := []string{Direct, Staged, Repairing}
 	for _, driver := range drivers {
-		k.Do(t, http.MethodPost, "/apis/storage.k8s.io/v1/csidrivers", fmt.Sprintf(
-			`{"metadata":{"name":%q},"spec":{"attachRequired":false,"fsGroupPolicy":"None","volumeLifecycleModes":["Persistent","Ephemeral"]}}`, driver))
+		k.declareDriver(t, driver, false)
 		k.deployOnNodes(t, driver, Privileged("csi", "-name", driver, "-register=false", fmt.Sprint("-stage=", driver == Staged)), withRegistrar(driver))
 	}
 	k.deployOnNodes(t, Mounter, Privileged("mounter"))
+	k.awaitDrivers(t, drivers)
+	k.AwaitRollout(t, "kube-system", Mounter)
+}
+
+func (k *Kind) declareDriver(t T, driver string, attaches bool) {
+	t.Helper()
+	k.Do(t, http.MethodPost, "/apis/storage.k8s.io/v1/csidrivers", fmt.Sprintf(
+		`{"metadata":{"name":%q},"spec":{"attachRequired":%v,"fsGroupPolicy":"None","volumeLifecycleModes":["Persistent","Ephemeral"]}}`, driver, attaches))
+}
+
+func (k *Kind) awaitDrivers(t T, drivers []string) {
+	t.Helper()
 	for _, node := range k.Nodes {
 		Eventually(t, "the drivers to register on "+node, func() bool {
 			_, registered, _ := k.Request(http.MethodGet, "/apis/storage.k8s.io/v1/csinodes/"+node, nil)
 			return !slices.ContainsFunc(drivers, func(driver string) bool { return !strings.Contains(string(registered), driver) })
 		})
 	}
-	k.AwaitRollout(t, "kube-system", Mounter)
 }
 
 // deployOnNodes starts a DaemonSet whose mounts under the kubelet directory reach the host.
 func (k *Kind) deployOnNodes(t T, name string, options ...PodOption) {
 	t.Helper()
-	template := Template(name, append(options, With(HostPath("/fixture"), At("/fixture")),
-		With(HostPath("/var/lib/kubelet"), corev1.VolumeMount{MountPath: "/var/lib/kubelet", MountPropagation: new(corev1.MountPropagationBidirectional)}))...)
+	k.createDaemonSet(t, name, Template(name, append(options, asPlugin)...))
+}
+
+func asPlugin(p *corev1.Pod) {
+	With(HostPath("/fixture"), At("/fixture"))(p)
+	With(HostPath("/var/lib/kubelet"), corev1.VolumeMount{MountPath: "/var/lib/kubelet", MountPropagation: new(corev1.MountPropagationBidirectional)})(p)
+}
+
+func (k *Kind) createDaemonSet(t T, name string, template corev1.PodTemplateSpec) {
+	t.Helper()
 	Create(t, k.API, "/apis/apps/v1/namespaces/kube-system/daemonsets", &appsv1.DaemonSet{
 		ObjectMeta: metav1.ObjectMeta{Name: name},
 		Spec:       appsv1.DaemonSetSpec{Selector: &metav1.LabelSelector{MatchLabels: template.Labels}, Template: template},

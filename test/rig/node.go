@@ -154,16 +154,33 @@ func (n *Node) AwaitDeleted(pods ...*corev1.Pod) {
 func (a *API) NewVolume(t T, namespace, driver string, attributes map[string]string) string {
 	t.Helper()
 	name := Unique("volume")
+	source := corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: driver, VolumeHandle: name, VolumeAttributes: attributes}}
+	a.createVolume(t, namespace, name, corev1.PersistentVolumeSpec{PersistentVolumeSource: source})
+	return name
+}
+
+// NewLocalVolume is NewVolume for a path on one node.
+func (a *API) NewLocalVolume(t T, namespace, node, path string) string {
+	t.Helper()
+	name, here := Unique("volume"), corev1.NodeSelectorRequirement{Key: corev1.LabelHostname, Operator: corev1.NodeSelectorOpIn, Values: []string{node}}
+	a.createVolume(t, namespace, name, corev1.PersistentVolumeSpec{
+		PersistentVolumeSource: corev1.PersistentVolumeSource{Local: &corev1.LocalVolumeSource{Path: path}},
+		NodeAffinity: &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{
+			NodeSelectorTerms: []corev1.NodeSelectorTerm{{MatchExpressions: []corev1.NodeSelectorRequirement{here}}},
+		}},
+	})
+	return name
+}
+
+func (a *API) createVolume(t T, namespace, name string, spec corev1.PersistentVolumeSpec) {
+	t.Helper()
 	size := corev1.ResourceList{corev1.ResourceStorage: resource.MustParse("1Gi")}
 	modes := []corev1.PersistentVolumeAccessMode{corev1.ReadWriteMany}
-	Create(t, a, "/api/v1/persistentvolumes", &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: corev1.PersistentVolumeSpec{
-		Capacity: size, AccessModes: modes, ClaimRef: &corev1.ObjectReference{Namespace: namespace, Name: name},
-		PersistentVolumeSource: corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: driver, VolumeHandle: name, VolumeAttributes: attributes}},
-	}})
+	spec.Capacity, spec.AccessModes, spec.ClaimRef = size, modes, &corev1.ObjectReference{Namespace: namespace, Name: name}
+	Create(t, a, "/api/v1/persistentvolumes", &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: spec})
 	Create(t, a, In(namespace, "persistentvolumeclaims"), &corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: corev1.PersistentVolumeClaimSpec{
 		AccessModes: modes, VolumeName: name, StorageClassName: new(""), Resources: corev1.VolumeResourceRequirements{Requests: size},
 	}})
-	return name
 }
 
 func record(t T, folder, driver, volume string) {
@@ -232,13 +249,32 @@ func (n *Node) StartRegistrar(driver string) *Process {
 // StartContainer starts a process in a pod's cgroup and in a root of its own, with one path of the host bound at another.
 func StartContainer(t T, pod *corev1.Pod, from, to string) *Process {
 	t.Helper()
+	return startContainer(t, pod, from, to, "private")
+}
+
+// StartContainer also makes the pod's folder, and gives the mount the propagation that the pod's first one has.
+func (n *Node) StartContainer(pod *corev1.Pod, from, to string) *Process {
+	n.T.Helper()
+	Check(n.T, os.MkdirAll(n.Dir+"/pods/"+string(pod.UID), 0o755))
+	if mounts := pod.Spec.Containers[0].VolumeMounts; len(mounts) > 0 && mounts[0].MountPropagation != nil {
+		return startContainer(n.T, pod, from, to, "slave")
+	}
+	return startContainer(n.T, pod, from, to, "private")
+}
+
+func startContainer(t T, pod *corev1.Pod, from, to, propagation string) *Process {
+	t.Helper()
+	// Like a runtime, it mounts the container's root on the host.
+	root := TempDir(t)
+	Mountpoint(t, root)
+	Check(t, unix.Mount("tmpfs", root, "tmpfs", 0, ""))
 	const script = `root=$1 from=$2 to=$3
 for hierarchy in /sys/fs/cgroup/pids /sys/fs/cgroup; do [ -e $hierarchy/cgroup.procs ] && break; done
 mkdir -p $hierarchy/kubepods/pod$4 && echo $$ >$hierarchy/kubepods/pod$4/cgroup.procs
-mount -t tmpfs tmpfs $root && cd $root && mkdir -p old .$to && cp $(which busybox) .
+cd $root && mkdir -p old .$to && cp $(which busybox) .
 mount --rbind $from .$to && pivot_root . old && /busybox umount -l /old
 echo ready && exec /busybox sleep 9999`
-	container := Start(t, "unshare", "--mount", "--propagation", "private", "busybox", "sh", "-ec", script, "sh", TempDir(t), from, to, string(pod.UID))
+	container := Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", script, "sh", root, from, to, string(pod.UID))
 	container.Await("ready")
 	return container
 }

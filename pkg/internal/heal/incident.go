@@ -52,11 +52,24 @@ func (h *Healer) tell() {
 			in = &incident{told: map[topic]telling{}}
 			h.cases.incidents[key] = in
 		}
+		faults := keepNames(c.Faults, in.Faults)
 		in.Case = *c
-		in.Verdict, in.clearSince = verdict, time.Time{}
+		in.Faults, in.Verdict, in.clearSince = faults, verdict, time.Time{}
 		h.noteDeaths(in)
 		h.tellVerdict(in)
 	}
+}
+
+// keepNames is for a fault that has left the host and is still listed in a container, where it may name no volume
+// until a claim has been read. If the fault goes before that, its repair could not be matched with any volume.
+func keepNames(now, before []fault.Fault) []fault.Fault {
+	faults := slices.Clone(now)
+	for i, f := range faults {
+		if j := slices.IndexFunc(before, func(old fault.Fault) bool { return old.ID == f.ID }); j >= 0 && f.Kind == "" {
+			faults[i] = before[j]
+		}
+	}
+	return faults
 }
 
 func (h *Healer) noteDeaths(in *incident) {

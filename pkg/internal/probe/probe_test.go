@@ -50,3 +50,42 @@ func TestBackToBackClonesNeverMakeAnUnmountFail(t *testing.T) {
 		t.Error("no clone was made")
 	}
 }
+
+func TestAnAbortNeverReachesTheNextOwnerOfANumber(t *testing.T) {
+	control, err := OpenControl()
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer control.Close()
+	connect := func() (*Throwaway, *Handle) {
+		conn, err := NewThrowaway()
+		if err != nil {
+			t.Fatal(err)
+		}
+		handle, err := control.Open(conn.Device)
+		if err != nil {
+			t.Fatal(err)
+		}
+		t.Cleanup(handle.Close)
+		return conn, handle
+	}
+	// Another process of the machine can take the number first.
+	for range 100 {
+		first, stale := connect()
+		first.Close()
+		stranger, handle := connect()
+		if stranger.Device != first.Device {
+			stranger.Close()
+			continue
+		}
+		defer stranger.Close()
+		if stale.Abort() == nil || handle.Status() != Up {
+			t.Error("the stranger was aborted")
+		}
+		if err := handle.Abort(); err != nil || handle.Status() != Ended {
+			t.Errorf("its own handle did not abort it: %v", err)
+		}
+		return
+	}
+	t.Fatal("no number was reused")
+}

@@ -21,9 +21,9 @@ tests:
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
   - interval: 1m
     input_series:
-      - {series: 'fusewatch_connections{instance="bad", driver="d", state="hung"}', values: 1x10}
-      - {series: 'fusewatch_connections{instance="fine", driver="d", state="healthy"}', values: 1x10}
-      - {series: 'fusewatch_connections{instance="brief", driver="d", state="hung"}', values: 0x7 1 1 1}
+      - {series: 'fusewatch_connections_unsteady{instance="bad", driver="d"}', values: 1x10}
+      - {series: 'fusewatch_connections_unsteady{instance="fine", driver="d"}', values: 0x10}
+      - {series: 'fusewatch_connections_unsteady{instance="brief", driver="d"}', values: 0x7 1 1 1}
     promql_expr_test:
       - expr: count by (instance) (ALERTS{alertname="FusewatchLongHang", alertstate="firing"})
         eval_time: 10m

@@ -1,0 +1,138 @@
+//go:build rig
+
+package node
+
+import (
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// hostUser starts a pod whose container has a path of the host at /host.
+func (s *scene) hostUser(path string, options ...rig.PodOption) *corev1.Pod {
+	s.t.Helper()
+	pod := s.Pod(append([]rig.PodOption{rig.With(rig.HostPath(path), rig.At("/host"))}, options...)...)
+	s.StartContainer(pod, path, "/host")
+	return pod
+}
+
+func (s *scene) listing(folder string) string { return s.configFlag("hostPaths: [" + folder + "]") }
+
+// restart replaces a dead daemon's mount, as its supervisor would.
+func (s *scene) restart(daemon *rig.Daemon) *rig.Daemon {
+	s.t.Helper()
+	rig.Check(s.t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
+	return rig.Serve(s.t, nil, daemon.Path)
+}
+
+func TestAHostMountThatNoPodUsesIsNeverProbed(t *testing.T) {
+	s := newScene(t)
+	folder := rig.TempDir(t)
+	used, unused := rig.Serve(t, []string{"-trace"}, rig.TempDir(t)), rig.Serve(t, []string{"-trace"}, folder+"/below")
+	s.hostUser(used.Path)
+	s.hostUser(folder)
+	agent := s.start(scanOften)
+	agent.AwaitMetric(1, "fusewatch_connections", `driver="hostPath"`, `state="healthy"`)
+	used.Await("probed")
+	// The tests of "check" probe every mount that they see, so the daemon's own count would not do.
+	unused.Fault("hang")
+	s.settle()
+	if got := agent.Metric("fusewatch_connections", `driver="hostPath"`); got != 1 || agent.Metric("fusewatch_pods_affected", "NotDead") != 0 {
+		t.Errorf("the agent follows %v host mounts", got)
+	}
+}
+
+func TestAHostMountThatWasRestartedBeforeTheAgentStarted(t *testing.T) {
+	s := newScene(t)
+	daemon := rig.Serve(t, nil, rig.TempDir(t))
+	pod := s.hostUser(daemon.Path + "/sub")
+	daemon.Kill()
+	s.restart(daemon)
+	s.start(neverScan, s.listing(daemon.Path))
+	s.AwaitDeleted(pod)
+}
+
+func TestAHostsNewDaemonMustAnswerBeforeAPodIsDeleted(t *testing.T) {
+	s := newScene(t)
+	daemon := rig.Serve(t, nil, rig.TempDir(t))
+	pod := s.hostUser(daemon.Path)
+	s.start(append(quickly, s.listing(daemon.Path))...)
+	daemon.Kill()
+	rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
+	next := rig.Serve(t, []string{"-late-init"}, daemon.Path)
+	s.spared(pod, "HostPath")
+	s.untouched(pod)
+	next.Signal(syscall.SIGUSR1)
+	s.AwaitDeleted(pod)
+}
+
+func TestAPodIsNotReplacedOntoABareHostPathForAnotherVolume(t *testing.T) {
+	s := newScene(t)
+	daemon := rig.Serve(t, nil, rig.TempDir(t))
+	pod := s.hostUser(daemon.Path)
+	other := s.Serve(pod)
+	s.start(neverScan)
+	rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
+	daemon.Kill()
+	s.spared(pod, "HostPath", "write to the node's disk")
+	other.Kill()
+	s.settle()
+	s.untouched(pod)
+	rig.Serve(t, nil, daemon.Path)
+	s.AwaitDeleted(pod)
+}
+
+func TestAMountBelowAHostPathCountsOnlyForPodsThatOptIn(t *testing.T) {
+	s := newScene(t)
+	top := rig.TempDir(t)
+	daemon := rig.Serve(t, nil, top+"/listed/bucket")
+	listed, exporter := s.hostUser(top+"/listed"), s.hostUser(top)
+	annotated, follower := s.hostUser(top, rig.Annotated("delete")), s.hostUser(top+"/listed", propagates)
+	s.start(neverScan, s.listing(top+"/listed"))
+	daemon.Kill()
+	s.spared(follower, "HostPath")
+	s.restart(daemon)
+	s.AwaitDeleted(listed, annotated)
+	s.AwaitEvent(t, s.Namespace, follower.UID, "FuseMountRepaired", "the host's new mount")
+	s.ignored(exporter)
+	s.untouched(follower)
+}
+
+func TestAMountAtAnotherPathThanTheSpecsIsMatchedByElimination(t *testing.T) {
+	s := newScene(t)
+	claim := func(path string) rig.PodOption {
+		return rig.With(rig.Claim(s.NewVolume(t, s.Namespace, rig.Direct, nil)), rig.At(path))
+	}
+	privileged := func(p *corev1.Pod) {
+		p.Spec.Containers[0].SecurityContext = &corev1.SecurityContext{Privileged: new(true)}
+	}
+	linked, ambiguous, mayBeItsOwn := s.Pod(claim("/linked")), s.Pod(claim("/a"), claim("/b")), s.Pod(claim("/linked"), privileged)
+	for _, pod := range []*corev1.Pod{linked, ambiguous, mayBeItsOwn} {
+		daemon := rig.Serve(t, nil, s.VolumePath(pod, rig.Direct, pod.Spec.Volumes[0].PersistentVolumeClaim.ClaimName))
+		s.StartContainer(pod, daemon.Path, "/real")
+		daemon.Kill()
+		s.restart(daemon)
+	}
+	s.start(neverScan)
+	s.AwaitDeleted(linked)
+	s.spared(ambiguous, "UnknownVolume")
+	s.settle()
+	s.untouched(ambiguous)
+	s.ignored(mayBeItsOwn)
+}
+
+func TestADriverMayBeDeclaredToMeanItsPlainStagingDirectory(t *testing.T) {
+	s := newScene(t)
+	reported, declared := s.Pod(), s.Pod()
+	for pod, driver := range map[*corev1.Pod]string{reported: "unseen.example", declared: "files.example"} {
+		rig.Bind(t, s.StagingPath(driver, "data"), s.VolumePath(pod, driver, "data"))
+	}
+	s.start(neverScan, s.configFlag("drivers: {exclude: [files.example]}"))
+	s.warned(reported.UID, "FuseMountMissing", "drivers.exclude")
+	s.catchUp()
+	s.ignored(declared)
+}

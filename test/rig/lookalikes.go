@@ -1,0 +1,58 @@
+package rig
+
+import (
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+
+	storagev1 "k8s.io/api/storage/v1"
+)
+
+// Fixture drivers that the agent takes for real ones, since it matches names with a prefix.
+const (
+	LikeS3         = "fixture.ru.yandex.s3.csi"
+	LikeCeph       = "fixture.cephfs.csi.ceph.com"
+	LikeJuiceFS    = "fixture.csi.juicefs.com"
+	LikeMountpoint = "fixture.s3.csi.aws.com"
+	LikeOSS        = "fixture.ossplugin.csi.alibabacloud.com"
+)
+
+// Fixture drivers of which the agent must learn nothing from other tests.
+const (
+	Unstaging = "unstaging.fixture.test" // it advertises staging
+	Unseen    = "unseen.fixture.test"    // likewise
+	Linking   = "linking.fixture.test"
+)
+
+// InstallMoreDrivers starts those drivers, all in one pod.
+func (k *Kind) InstallMoreDrivers(t T) {
+	t.Helper()
+	const name = "drivers.fixture.test"
+	stages := map[string]bool{LikeS3: true, LikeCeph: true, LikeOSS: true, Unstaging: true, Unseen: true, LikeJuiceFS: false, LikeMountpoint: false, Linking: false}
+	drivers := slices.Sorted(maps.Keys(stages))
+	template := Template(name, Privileged(), asPlugin)
+	pattern := template.Spec.Containers[0]
+	template.Spec.Containers = nil
+	for i, driver := range drivers {
+		k.declareDriver(t, driver, driver == LikeOSS)
+		plugin := pattern
+		plugin.Name, plugin.Args = fmt.Sprint("plugin-", i), []string{"csi", "-name", driver, fmt.Sprint("-stage=", stages[driver])}
+		template.Spec.Containers = append(template.Spec.Containers, plugin)
+	}
+	k.createDaemonSet(t, name, template)
+	k.awaitDrivers(t, drivers)
+	k.AwaitRollout(t, "kube-system", name)
+}
+
+// StartAttacher confirms each attachment of LikeOSS, and gives the plugin a name for it that no other has.
+func (k *Kind) StartAttacher(t T) {
+	t.Helper()
+	const attachments = "/apis/storage.k8s.io/v1/volumeattachments"
+	Watch(t, k.API, attachments+"?", func(c Change[storagev1.VolumeAttachment]) {
+		if a := c.Object; c.Type == "ADDED" && a.Spec.Attacher == LikeOSS {
+			_, _, _ = k.Request(http.MethodPatch, attachments+"/"+a.Name+"/status",
+				fmt.Sprintf(`{"status":{"attached":true,"attachmentMetadata":{"attachment":%q}}}`, a.UID))
+		}
+	})
+}

@@ -20,7 +20,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "A daemon of {{ $labels.driver }} on {{ $labels.instance }} has not answered properly for 5 minutes"
+          summary: "A daemon of {{ $labels.driver }} on {{ $labels.instance }} has been hanging or failing for minutes"
           runbook: docs/monitoring.md#fusewatchlonghang
       - alert: FusewatchDaemonDyingRepeatedly
         # Minutes with a death, so that one plugin taking many daemons along counts once.

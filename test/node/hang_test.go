@@ -4,6 +4,7 @@ package node
 
 import (
 	"net/http"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -51,6 +52,23 @@ func TestAHungDaemonIsAbortedAndItsPodsHealed(t *testing.T) {
 	v.awaitHold()
 	s.AwaitEvent(t, s.Namespace, v.pods[1].UID, "FusePodDeleted", `"fusewatch" aborted the connection`)
 	agent.AwaitMetric(1, "fusewatch_aborts_total")
+}
+
+func TestAHungPodIsDeletedOnlyOnceItsConnectionHasEnded(t *testing.T) {
+	s := newScene(t)
+	pod := s.Pod()
+	daemon := s.Serve(pod)
+	var early atomic.Bool
+	s.proxy.Observe(func(r rig.Request) {
+		if r.Removes() && !r.Trial && !rig.Ended(t, daemon.Device) {
+			early.Store(true)
+		}
+	})
+	s.start(append(quickly, s.configFlag(abortSoon))...)
+	daemon.Pause()
+	if s.AwaitDeleted(pod); early.Load() {
+		t.Error("the pod was deleted while its connection was up")
+	}
 }
 
 func TestAHungDaemonIsNotAbortedUnlessEveryUserCanBeHealed(t *testing.T) {
@@ -148,8 +166,7 @@ func TestAnOverwrittenLimitInFusectl(t *testing.T) {
 	agent.AwaitConnections(1, "dead")
 	rig.WriteControl(t, second.Device, "max_background", "12")
 	s.settle()
-	if dead, failing := agent.Metric("fusewatch_connections", `state="dead"`), agent.Metric("fusewatch_connections", `state="failing"`); dead != 1 || failing != 1 {
-		t.Errorf("%v connections are dead and %v failing, want one of each", dead, failing)
-	}
+	agent.AwaitConnections(1, "dead")
+	agent.AwaitConnections(1, "failing")
 	s.untouched(before)
 }

@@ -212,6 +212,9 @@ func (r *records) supplyOf(volume fault.Volume) fault.Supply {
 
 func (r *records) mayBeStaged(volume fault.Volume) bool {
 	s := &r.stagings
+	if s.profileOf(volume.Driver).KeepsMount() {
+		return true
+	}
 	if !s.tracker.Stages(volume.Driver) {
 		return false
 	}

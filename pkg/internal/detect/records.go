@@ -104,7 +104,7 @@ type ending struct {
 	trigger fault.Trigger
 	began   time.Time
 	cause   fault.Cause
-	// mayBeStaged is set if the connection served a volume that may have a staging mount.
+	// mayBeStaged is set if the connection served a volume whose fault a new pod may inherit.
 	mayBeStaged bool
 	// These are set with the state Dead: the mount whose probe failed, and the mount table's version just after.
 	probedPath   string

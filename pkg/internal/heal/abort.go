@@ -14,9 +14,9 @@ type abort struct {
 }
 
 // gateAbort asks what the gate would ask about the healing that is to follow.
-func (h *Healer) gateAbort(w policy.Work) (verdict policy.Verdict, shut bool) {
+func (h *Healer) gateAbort(hang *policy.Hang) (verdict policy.Verdict, shut bool) {
 	now := h.pass.Now
-	for _, v := range w.Volumes {
+	for _, v := range hang.Volumes {
 		if verdict, shut := h.work.breaker.shut(h.roundOfVolume(v), now); shut {
 			return verdict, true
 		}
@@ -24,16 +24,16 @@ func (h *Healer) gateAbort(w policy.Work) (verdict policy.Verdict, shut bool) {
 			return policy.Verdict{Action: policy.Spare, Reason: policy.BudgetSpent, Until: now.Add(budgetPause)}, true
 		}
 	}
-	if trouble := h.pass.taint.Trouble; len(w.Volumes) > 0 && !trouble.Since.IsZero() {
+	if trouble := h.pass.taint.Trouble; len(hang.Volumes) > 0 && !trouble.Since.IsZero() {
 		return trouble.Verdict(policy.LookingUp, now), true
 	}
 	if trouble := h.Pods.Trouble(); !trouble.Since.IsZero() {
 		return trouble.Verdict(policy.LookingUp, now), true
 	}
-	if verdict, shut := h.backingOff(w.Cases); shut {
+	if verdict, shut := h.backingOff(hang.Cases); shut {
 		return verdict, true
 	}
-	return h.tryRemovals(w.Cases)
+	return h.tryRemovals(hang.Cases)
 }
 
 func (h *Healer) abortConnections(admitted []policy.Work) {
@@ -42,26 +42,26 @@ func (h *Healer) abortConnections(admitted []policy.Work) {
 		if w.Kind != policy.Abort {
 			continue
 		}
-		conn := w.Connection
+		conn := w.Hang
 		if current[conn.ID] = true; h.work.aborts[conn.ID] == nil {
 			h.work.aborts[conn.ID] = &abort{}
 		}
 		if a := h.work.aborts[conn.ID]; !a.done && a.due(&h.pass) {
-			h.sendAbort(a, w)
+			h.sendAbort(a, w.Hang)
 		}
 	}
 	maps.DeleteFunc(h.work.aborts, func(id uint64, _ *abort) bool { return !current[id] })
 }
 
-func (h *Healer) sendAbort(a *abort, w policy.Work) {
+func (h *Healer) sendAbort(a *abort, hang *policy.Hang) {
 	a.running = true
-	h.requests.start(func(ctx context.Context) error { return h.Connections.Abort(ctx, w.Connection.ID) }, func(err error) {
+	h.requests.start(func(ctx context.Context) error { return h.Connections.Abort(ctx, hang.ID) }, func(err error) {
 		if a.running, a.done = false, err == nil; a.done {
-			h.Reporter.Aborted(w.Connection, w.Cases)
+			h.Reporter.Aborted(hang)
 			return
 		}
 		if a.failed(); a.failures == 1 {
-			h.Log.Warn("cannot abort a hung connection", "device", w.Connection.Device.String(), "error", err)
+			h.Log.Warn("cannot abort a hung connection", "device", hang.Device.String(), "error", err)
 		}
 	})
 }

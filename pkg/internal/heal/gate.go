@@ -12,10 +12,7 @@ import (
 func (h *Healer) admit() (admitted []policy.Work) {
 	for _, w := range h.pass.plan.Work {
 		if verdict, shut := h.gate(w); shut {
-			// While an abort only waits, its pods are hung like any others.
-			if w.Kind != policy.Abort || verdict.Action != policy.Wait {
-				h.pass.holdUp(w, verdict)
-			}
+			h.pass.holdUp(w, verdict)
 			h.await(verdict)
 		} else {
 			admitted = append(admitted, w)
@@ -26,7 +23,12 @@ func (h *Healer) admit() (admitted []policy.Work) {
 }
 
 func (p *pass) holdUp(w policy.Work, verdict policy.Verdict) {
-	for _, c := range w.Cases {
+	cases := w.Cases
+	// While an abort only waits, its pods are hung like any others.
+	if w.Kind == policy.Abort && verdict.Action != policy.Wait {
+		cases = w.Hang.Cases
+	}
+	for _, c := range cases {
 		p.holdups[c.Pod.Key] = verdict
 	}
 }
@@ -40,7 +42,7 @@ func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
 	case policy.Replace:
 		return h.gateReplace(w.Cases)
 	case policy.Abort:
-		return h.gateAbort(w)
+		return h.gateAbort(w.Hang)
 	case policy.Restage:
 		if waiting := slices.DeleteFunc(slices.Clone(w.Volumes), h.holding); len(waiting) > 0 {
 			return h.gateHold(w, waiting)

@@ -10,6 +10,13 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
+// Hang is a connection to abort, and the healing that would follow. None of that may begin while the connection is up.
+type Hang struct {
+	*fault.Connection
+	Cases   []*Case
+	Volumes []*StagedVolume
+}
+
 // planAborts ends a connection that has been hung for too long, if each of its pods can then be healed.
 // A hung daemon may recover and an aborted connection cannot, so any other pod would be worse off.
 func (p *planner) planAborts() {
@@ -72,20 +79,20 @@ func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
 		}
 	}
 	after := p.ifDead(conn)
-	work, verdict := Work{Kind: Abort, Connection: conn}, Verdict{}
+	hang, undecided := &Hang{Connection: conn}, false
 	for _, c := range after.casesOn(conn.ID) {
 		switch {
 		case c.Verdict.NeedsPerson():
 			return refuse(fmt.Sprintf("pod %s: %s", c.Pod, c.Verdict))
 		case c.Verdict.Action == Wait:
-			verdict = notYet
+			undecided = true
 		case c.Verdict.Action == Delete:
-			work.Cases = append(work.Cases, c)
+			hang.Cases = append(hang.Cases, c)
 		}
 	}
 	for _, r := range after.plan.StagedVolumes {
 		if r.Condition.ID == conn.ID {
-			work.Volumes = append(work.Volumes, r)
+			hang.Volumes = append(hang.Volumes, r)
 		}
 	}
 	excludedDriver := func(use fault.Use) bool {
@@ -94,8 +101,8 @@ func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
 	if slices.ContainsFunc(conn.Uses, excludedDriver) {
 		return refuse(reasons[DriverExcluded])
 	}
-	if verdict.Action == "" {
-		p.plan.Work = append(p.plan.Work, work)
+	if !undecided {
+		p.plan.Work = append(p.plan.Work, Work{Kind: Abort, Hang: hang})
 	}
 	return notYet
 }

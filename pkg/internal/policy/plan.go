@@ -68,8 +68,7 @@ type Work struct {
 	Cases    []*Case         // the pods to delete
 	Volumes  []*StagedVolume // for Restage: volumes that share a pod go together
 	Teardown *Teardown       // for TearDown
-	// Connection is for Abort, whose Cases and Volumes are those that would follow.
-	Connection *fault.Connection
+	Hang     *Hang           // for Abort
 }
 
 type planner struct {

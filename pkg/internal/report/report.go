@@ -117,15 +117,15 @@ func (r *Reporter) Removed(c policy.Case, method config.Method) {
 }
 
 // Aborted records the end of a hung connection, for the pods that are now to be healed.
-func (r *Reporter) Aborted(conn *fault.Connection, cases []*policy.Case) {
+func (r *Reporter) Aborted(hang *policy.Hang) {
 	r.Metrics.aborts.Inc()
 	var pods []*policy.Pod
-	for _, c := range cases {
+	for _, c := range hang.Cases {
 		pods = append(pods, c.Pod)
 	}
 	message := fmt.Sprintf("A FUSE daemon of driver %.70q had been hung for %v, so its connection was aborted. Writes that it had not finished are lost.",
-		conn.Driver(), time.Since(conn.Noticed).Round(time.Second))
-	r.tellAll(pods, ConnectionAborted, true, message, "device", conn.Device.String())
+		hang.Driver(), time.Since(hang.Noticed).Round(time.Second))
+	r.tellAll(pods, ConnectionAborted, true, message, "device", hang.Device.String())
 }
 
 // Failed records a request that will be tried again.

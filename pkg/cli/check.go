@@ -43,7 +43,7 @@ func newCheck() *cobra.Command {
 		Use:   "check",
 		Short: "Show this machine's FUSE connections, and what the agent would do",
 		Long: `Show this machine's FUSE connections and which triggers work here. It changes
-nothing, and needs root but no cluster. Where it can reach the API server, it
+no pod and no mount, and needs root but no cluster. Where it can reach the API server, it
 also names the pods and says what the agent would do with each.
 
 It exits with 0 if every connection is healthy, 1 if not, and 2 if it could not look.`,

@@ -113,12 +113,14 @@ func (c *conn) servesOnlyHostPaths() bool {
 func (r *records) mountPoints() map[mounts.Folder]string {
 	points := maps.Clone(r.usedPoints)
 	for _, c := range r.conns {
-		// The root of a whole file system is likely to be in use under another path.
-		if !c.servesOnlyHostPaths() || c.hides.Path == "/" {
-			continue
-		}
-		if points[c.hides] = c.hostPoint; len(r.hostUsers(c)) > 0 {
-			r.usedPoints[c.hides] = c.hostPoint
+		hostOnly := c.servesOnlyHostPaths() || c.hostPoint != "" && !c.kubeletMade
+		switch {
+		case !hostOnly:
+		case c.hides.Path == "/": // the root of a whole file system is likely to be in use under another path
+		case len(r.hostUsers(c)) > 0:
+			points[c.hides], r.usedPoints[c.hides] = c.hostPoint, c.hostPoint
+		case len(c.host) > 0:
+			points[c.hides] = c.hostPoint
 		}
 	}
 	return points

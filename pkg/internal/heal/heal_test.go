@@ -223,6 +223,40 @@ func TestATaintThatDoesNotStickIsNotWrittenWithoutPause(t *testing.T) {
 	})
 }
 
+func TestABurstOfOtherWritesToTheNodeDelaysAHoldOnlyBriefly(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.workload(1, time.Second, w.volume(true))
+		w.begin()
+		w.change(func() { w.node.contested = 7 })
+		w.killAll()
+		w.run(2*time.Second, tick, nil)
+		w.expect("the deletion", func() bool { return len(w.deletions) == 1 })
+	})
+}
+
+func TestAnAgentThatTaintsLateKnowsThatTheDriverLeftTheDeadMount(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(true, unstageLeavesDead, statIsCached)
+		w.workload(1, time.Second, v)
+		w.begin()
+		w.change(func() { w.api = apiTrouble{rate: 1, only: "PATCH /api/v1/nodes", mishap: serverError} })
+		w.killAll()
+		// Another agent has more luck, clears the mount, and goes away.
+		w.change(func() {
+			w.node.tainted, w.node.value = true, fmt.Sprint(time.Now().Add(40*time.Second).Unix())
+			w.node.version++
+			w.terminate(w.pods[0])
+		})
+		w.run(4*time.Second, tick, nil)
+		w.change(func() { v.mount, v.blamed = nil, time.Now() })
+		w.run(time.Second, tick, nil)
+		w.change(func() { w.api = apiTrouble{} })
+		w.run(time.Minute, tick, func() bool { return !w.node.tainted })
+		w.run(2*time.Second, tick, nil)
+		w.expect("a release with no failure", func() bool { return !w.node.tainted && !w.saw("FuseRestageFailed") })
+	})
+}
+
 func TestRoundsThatDoNotHelpStopUntilSomethingChanges(t *testing.T) {
 	for name, c := range map[string]struct {
 		staged bool

@@ -22,12 +22,13 @@ import (
 )
 
 type simNode struct {
-	tainted  bool
-	value    string
-	version  int
-	holds    int
-	asked    int // writes that were sent, whatever came of them
-	watchers []wake.Signal
+	tainted   bool
+	value     string
+	version   int
+	holds     int
+	asked     int // writes that were sent, whatever came of them
+	contested int // writes that someone else's is yet to come just before
+	watchers  []wake.Signal
 }
 
 func (n *simNode) json() string {
@@ -107,7 +108,10 @@ func (a *simAgent) RoundTrip(sent *http.Request) (*http.Response, error) {
 		a.checkRemovalSent(r)
 	}
 	if sent.Method == http.MethodPatch && strings.Contains(sent.URL.Path, "/nodes/") {
-		a.node.asked++
+		if a.node.asked++; a.node.contested > 0 {
+			a.node.contested--
+			a.node.version++
+		}
 	}
 	a.mu.Unlock()
 	watch := r.URL.Query().Has("watch")

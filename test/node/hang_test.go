@@ -109,6 +109,17 @@ func TestAHungDaemonIsNotAbortedUnlessEveryUserCanBeHealed(t *testing.T) {
 	}
 }
 
+func TestAMountThatItsDriverWouldNotRenewIsNotAborted(t *testing.T) {
+	s := newScene(t)
+	v := s.share("csi.quobyte.com", 1)
+	s.start(append(quickly, s.configFlag(abortSoon))...)
+	v.daemon.Fault("hang")
+	s.spared(v.pods[0], "NotAborted", "another daemon")
+	if v.daemon.Fault(""); !rig.IsFUSE(v.daemon.Path) {
+		t.Error("the connection was aborted")
+	}
+}
+
 // A sidecar's mount does not answer until the sidecar has started.
 func TestAMountWhosePodHasNotStartedIsNotAborted(t *testing.T) {
 	s := newScene(t)

@@ -3,6 +3,7 @@
 package node
 
 import (
+	"os"
 	"syscall"
 	"testing"
 
@@ -23,16 +24,16 @@ func (s *scene) hostUser(path string, options ...rig.PodOption) *corev1.Pod {
 func (s *scene) listing(folder string) string { return s.configFlag("hostPaths: [" + folder + "]") }
 
 // restart replaces a dead daemon's mount, as its supervisor would.
-func (s *scene) restart(daemon *rig.Daemon) *rig.Daemon {
+func (s *scene) restart(daemon *rig.Daemon) {
 	s.t.Helper()
 	rig.Check(s.t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
-	return rig.Serve(s.t, nil, daemon.Path)
+	rig.Serve(s.t, nil, daemon.Path)
 }
 
-func TestAHostMountThatNoPodUsesIsNeverProbed(t *testing.T) {
+func TestAHostMountThatNoPodUsesIsNotFollowed(t *testing.T) {
 	s := newScene(t)
 	folder := rig.TempDir(t)
-	used, unused := rig.Serve(t, []string{"-trace"}, rig.TempDir(t)), rig.Serve(t, []string{"-trace"}, folder+"/below")
+	used, unused := rig.Serve(t, []string{"-trace"}, rig.TempDir(t)), rig.Serve(t, nil, folder+"/below")
 	s.hostUser(used.Path)
 	s.hostUser(folder)
 	agent := s.start(scanOften)
@@ -135,4 +136,21 @@ func TestADriverMayBeDeclaredToMeanItsPlainStagingDirectory(t *testing.T) {
 	s.warned(reported.UID, "FuseMountMissing", "drivers.exclude")
 	s.catchUp()
 	s.ignored(declared)
+}
+
+func TestAPodIsNotReplacedOntoALinkThatLeadsToABareDirectory(t *testing.T) {
+	s := newScene(t)
+	s.StartPlugin(rig.Direct)
+	volume := s.NewVolume(t, s.Namespace, rig.Direct, nil)
+	pod, daemon := s.Pod(rig.With(rig.Claim(volume), rig.At("/data"))), rig.Serve(t, nil, rig.TempDir(t))
+	rig.Check(t, os.Symlink(daemon.Path, s.VolumePath(pod, rig.Direct, volume)))
+	s.StartContainer(pod, daemon.Path, "/data")
+	s.start(neverScan).AwaitMetric(1, "fusewatch_connections", rig.Direct, `state="healthy"`)
+	rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
+	s.catchUp()
+	daemon.Kill()
+	s.spared(pod, "HostPath", "restores: missing")
+	s.untouched(pod)
+	rig.Serve(t, nil, daemon.Path)
+	s.AwaitDeleted(pod)
 }

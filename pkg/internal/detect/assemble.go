@@ -66,6 +66,12 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 func (r *records) markUnsettled(s *fault.Snapshot) {
 	unsettled := map[fault.PodUID]bool{}
 	for _, c := range r.conns {
+		// The same goes for a host mount, until the containers have been read again.
+		if _, read := r.view.sightings[c.id]; c.end != nil && !read {
+			for _, seen := range r.view.census.holders[c.id] {
+				unsettled[seen.pod] = true
+			}
+		}
 		unprobed := c.state == fault.Healthy || c.state == fault.Unprobed
 		if c.end != nil && c.end.mayBeStaged && c.site != nil && (unprobed || r.outdated(c)) {
 			s.StagingsPending = true
@@ -154,7 +160,7 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 		return
 	}
 	for _, use := range connection.Uses {
-		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true, HostPoint: c.hostPoint}
+		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true, HostPoints: slices.Sorted(maps.Keys(c.hostPoints))}
 		// A plug on a staging directory propagates to the binds of that directory, where a container may have written already.
 		if target := r.layout.targets[use.Path]; target.Plug && target.Covers {
 			f.State = fault.Missing
@@ -178,11 +184,13 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 func (r *records) addSighting(s *fault.Snapshot, c *conn, condition fault.Condition, seen sighting) {
 	f := fault.Fault{
 		Use: c.volumeOf(seen.pod), Condition: condition,
-		Where: fault.InContainer, KubeletMade: c.kubeletMade, Placing: seen.placing, HostPoint: c.hostPoint,
+		Where: fault.InContainer, KubeletMade: c.kubeletMade, Placing: seen.placing, HostPoints: slices.Sorted(maps.Keys(c.hostPoints)),
 	}
 	f.Pod, f.Path = seen.pod, seen.path
 	if !r.outdated(c) {
-		f.Supply = r.supplyOf(f.Volume)
+		if f.Supply = r.supplyOf(f.Volume); f.Supply == fault.Fresh && c.state == fault.Dead && r.linksLeadNowhere(c, f.Volume.Driver) {
+			f.Supply = fault.BareLink
+		}
 		for _, use := range r.view.records[seen.pod] {
 			s.Containers.Supplies[use.Volume] = r.supplyOf(use.Volume)
 		}

@@ -51,7 +51,7 @@ func (w *viewer) readContainers(v *view, in interest) {
 			if point, ok := bareMountPoint(m, in.points); ok && ours {
 				w.census.bare = append(w.census.bare, fault.Fault{
 					Use: fault.Use{Pod: pod, Path: m.Path}, Condition: fault.Condition{State: fault.Missing},
-					Where: fault.InContainer, HostPoint: point,
+					Where: fault.InContainer, HostPoints: []string{point},
 				})
 			}
 		}

@@ -25,7 +25,7 @@ func (s *stagings) profileOf(driver string) profile.Profile {
 
 // learnFromArrivals takes evidence from pods' mounts that were not in the last reading of the table.
 // wasDead says that the connection was known to be dead by then.
-func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead, firstReading bool) {
+func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead bool, witnessed func(fault.Volume) bool) {
 	s := &r.stagings
 	if c.site != nil && len(c.site.staged) > 0 {
 		c.wasStaged, c.unstagedSince = true, nil
@@ -37,10 +37,7 @@ func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead, first
 		if wasDead && c.wasStaged && s.handedOn[use.Volume.Driver] == "" {
 			s.handedOn[use.Volume.Driver] = fault.DeadShared
 		}
-		// A mount from before the agent started may come from a staging mount that someone has since
-		// removed. That cannot be so if another pod has the volume on another connection.
-		witnessed := !firstReading || r.layout.hasElsewhere(use.Volume, c.device)
-		if _, noted := c.unstagedSince[use.Volume]; witnessed && !noted && !c.wasStaged && c.end == nil {
+		if _, noted := c.unstagedSince[use.Volume]; witnessed(use.Volume) && !noted && !c.wasStaged && c.end == nil {
 			if c.unstagedSince == nil {
 				c.unstagedSince = map[fault.Volume]time.Time{}
 			}

@@ -13,7 +13,7 @@ import (
 // hostTable is one reading of the FUSE mounts that the host has outside kubelet's own places. It is never changed once shared.
 type hostTable map[fault.Device][]mounts.Mount
 
-func newHostTable(table *mounts.Table, dir kubelet.Dir, otherNamespace bool) hostTable {
+func newHostTable(table *mounts.Table, dir kubelet.Dir) hostTable {
 	notKubelets := func(fuse bool, path string) bool {
 		if !fuse {
 			return false
@@ -22,9 +22,13 @@ func newHostTable(table *mounts.Table, dir kubelet.Dir, otherNamespace bool) hos
 		_, known := dir.Locate(path)
 		return !inPod && !known
 	}
-	host := hostTable{}
+	host, kubelets := hostTable{}, table.FolderAt(string(dir))
 	for m := range table.Visible(notKubelets) {
-		m.InHost = otherNamespace
+		// Some nodes have kubelet's directory at a second path, and all of its mounts with it.
+		if m.On.Within(kubelets) && !dir.Contains(m.Path) {
+			continue
+		}
+		m.InHost = true
 		host[m.Device] = append(host[m.Device], m)
 	}
 	return host
@@ -46,22 +50,24 @@ func (s *surveyor) hostChangeMatters() bool {
 
 // readHost is given the agent's own table if that has just been read.
 func (s *surveyor) readHost(own *mounts.Table) (err error) {
-	separate := s.owner.hostWatch != nil
 	table := own
-	if separate {
+	if s.owner.hostWatch != nil {
 		if table, err = mounts.Read(mounts.Host); err != nil {
 			return err
 		}
 	}
-	s.host = newHostTable(table, s.owner.opts.KubeletDir, separate)
+	s.host = newHostTable(table, s.owner.opts.KubeletDir)
 	return nil
 }
 
 // noteHostMounts remembers where the host has a connection, since a daemon can unmount that on its way out.
 func (c *conn) noteHostMounts(now []mounts.Mount) (isNew bool) {
 	isNew = len(now) > len(c.host)
-	if c.host = now; len(now) > 0 {
-		c.hostPoint, c.hides = now[0].Path, now[0].On
+	if c.host = now; isNew && c.hostPoints == nil {
+		c.hostPoints = map[string]mounts.Folder{}
+	}
+	for _, m := range now {
+		c.hostPoints[m.Path] = m.On
 	}
 	return isNew
 }
@@ -91,11 +97,12 @@ func (r *records) sightingsOf(c *conn) []sighting {
 
 // hostUsers leaves out the pods that have the mount only because they have a folder above it.
 func (r *records) hostUsers(c *conn) (pods []fault.PodUID) {
-	if c.hostPoint == "" {
+	if len(c.hostPoints) == 0 {
 		return nil
 	}
+	hidden := slices.Collect(maps.Values(c.hostPoints))
 	for _, seen := range r.sightingsOf(c) {
-		if cameAlong := seen.hides == c.hides && seen.placing != fault.OnTop; seen.ours && !cameAlong {
+		if cameAlong := slices.Contains(hidden, seen.hides) && seen.placing != fault.OnTop; seen.ours && !cameAlong {
 			pods = append(pods, seen.pod)
 		}
 	}
@@ -113,14 +120,18 @@ func (c *conn) servesOnlyHostPaths() bool {
 func (r *records) mountPoints() map[mounts.Folder]string {
 	points := maps.Clone(r.usedPoints)
 	for _, c := range r.conns {
-		hostOnly := c.servesOnlyHostPaths() || c.hostPoint != "" && !c.kubeletMade
-		switch {
-		case !hostOnly:
-		case c.hides.Path == "/": // the root of a whole file system is likely to be in use under another path
-		case len(r.hostUsers(c)) > 0:
-			points[c.hides], r.usedPoints[c.hides] = c.hostPoint, c.hostPoint
-		case len(c.host) > 0:
-			points[c.hides] = c.hostPoint
+		if hostOnly := c.servesOnlyHostPaths() || len(c.hostPoints) > 0 && !c.kubeletMade; !hostOnly {
+			continue
+		}
+		used := len(r.hostUsers(c)) > 0
+		for point, hidden := range c.hostPoints {
+			switch {
+			case hidden.Path == "/": // the root of a whole file system is likely to be in use under another path
+			case used:
+				points[hidden], r.usedPoints[hidden] = point, point
+			case len(c.host) > 0:
+				points[hidden] = point
+			}
 		}
 	}
 	return points
@@ -153,6 +164,8 @@ func (r *records) resolveLinks() {
 	for _, c := range r.conns {
 		c.remember(without(c.links, linked[c]))
 		c.links = linked[c]
-		c.kubeletMade = c.kubeletMade || len(c.links) > 0
+		if len(c.links) > 0 {
+			c.kubeletMade, c.wasLinked = true, true
+		}
 	}
 }

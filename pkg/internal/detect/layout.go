@@ -137,12 +137,16 @@ func (l *layout) occupied(path string) bool {
 	return mounted
 }
 
-// hasElsewhere reports whether a pod has a volume on another device than the given one.
-func (l *layout) hasElsewhere(volume fault.Volume, device fault.Device) bool {
+// onSeveralDevices returns a test of whether pods have a volume on more than one connection.
+func (l *layout) onSeveralDevices() func(fault.Volume) bool {
+	first, several := map[fault.Volume]fault.Device{}, map[fault.Volume]bool{}
 	for path, use := range l.uses {
-		if target, mounted := l.targets[path]; use.Volume == volume && mounted && target.Device != device {
-			return true
+		target, mounted := l.targets[path]
+		if device, seen := first[use.Volume]; mounted && !seen {
+			first[use.Volume] = target.Device
+		} else if mounted && device != target.Device {
+			several[use.Volume] = true
 		}
 	}
-	return false
+	return func(volume fault.Volume) bool { return several[volume] }
 }

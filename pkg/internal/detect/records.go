@@ -46,71 +46,6 @@ func newRecords(dir kubelet.Dir, tracker *drivers.Tracker, profiles func() profi
 	}
 }
 
-// listed is a connection in fusectl.
-type listed struct {
-	id     uint64
-	device fault.Device
-	handle *probe.Handle
-	opened time.Time
-}
-
-// conn is the record of one connection.
-type conn struct {
-	listed
-	whereabouts
-	history
-
-	state              fault.State
-	detail             string
-	noticed, recovered time.Time
-	probing            bool
-	release            release
-
-	end *ending // nil until the kernel has said that it ended the connection
-}
-
-// whereabouts is where a connection is mounted now.
-type whereabouts struct {
-	site  *site // nil if it has no mount of interest in the agent's own table
-	host  []mounts.Mount
-	links []fault.Use
-}
-
-// history is where a connection has been mounted.
-type history struct {
-	kubeletMade, wasStaged bool
-	former                 []fault.Use
-	lastMounted            time.Time
-	// hostPoint is its last mount point on the host, and hides the folder beneath that.
-	hostPoint string
-	hides     mounts.Folder
-	// unstagedSince has the volumes that a driver was seen to publish from it, with no staging mount.
-	unstagedSince map[fault.Volume]time.Time
-}
-
-// origin returns where the host has the connection mounted outside the pods' folders, if anywhere.
-func (c *conn) origin() string {
-	switch {
-	case len(c.host) > 0:
-		return c.host[0].Path
-	case c.site != nil:
-		return c.site.stagingPath
-	default:
-		return ""
-	}
-}
-
-type ending struct {
-	trigger fault.Trigger
-	began   time.Time
-	cause   fault.Cause
-	// mayBeStaged is set if the connection served a volume whose fault a new pod may inherit.
-	mayBeStaged bool
-	// These are set with the state Dead: the mount whose probe failed, and the mount table's version just after.
-	probedPath   string
-	tableVersion uint64
-}
-
 // tables is one reading of fusectl and of the mount table.
 type tables struct {
 	listed      map[fault.Device]listed
@@ -125,6 +60,12 @@ type tables struct {
 // tablesRead reports whether a connection has been newly mounted.
 func (r *records) tablesRead(t tables) (newMount bool) {
 	before := r.layout
+	witnessed := func(fault.Volume) bool { return true }
+	if before.sites == nil {
+		// A mount from before the agent started may come from a staging mount that someone has
+		// since removed. That cannot be so if another pod has the volume on another connection.
+		witnessed = t.layout.onSeveralDevices()
+	}
 	r.layout, r.hostVersion, r.view.vacated = t.layout, t.hostVersion, t.vacated
 	maps.DeleteFunc(r.conns, func(device fault.Device, c *conn) bool { return t.listed[device].id != c.id })
 	for device, l := range t.listed {
@@ -142,7 +83,7 @@ func (r *records) tablesRead(t tables) (newMount bool) {
 			newMount, c.lastMounted = true, time.Now()
 		}
 		wasDead := c.state == fault.Dead && c.end != nil && before.version >= c.end.tableVersion
-		r.learnFromArrivals(c, r.moveTo(c, site), wasDead, before.sites == nil)
+		r.learnFromArrivals(c, r.moveTo(c, site), wasDead, witnessed)
 	}
 	for _, use := range t.layout.bareUses {
 		r.stagings.handedOn[use.Volume.Driver] = fault.Bare

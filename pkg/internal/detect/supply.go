@@ -95,7 +95,7 @@ func (r *records) deadSharedMount(volume fault.Volume) *conn {
 			continue
 		}
 		uses := slices.Concat(c.uses(), c.former)
-		if c.hostPoint != "" || slices.ContainsFunc(uses, func(use fault.Use) bool { return use.Pod != uses[0].Pod }) {
+		if len(c.hostPoints) > 0 || slices.ContainsFunc(uses, func(use fault.Use) bool { return use.Pod != uses[0].Pod }) {
 			return c
 		}
 	}
@@ -115,14 +115,22 @@ func (r *records) renewed(volume fault.Volume, dead *conn) bool {
 	return false
 }
 
-// livePods lists the pods that have a volume on a connection that is up.
+// livePods lists the pods whose target is on a connection that is up, and that did not come from a staging mount.
 func (r *records) livePods(volume fault.Volume) (pods []fault.PodUID) {
 	for _, c := range r.conns {
+		if c.end != nil || c.wasStaged {
+			continue
+		}
 		for _, use := range c.uses() {
-			if c.end == nil && use.Volume == volume {
+			if use.Volume == volume && (r.layout.occupied(use.Path) || slices.Contains(c.links, use)) {
 				pods = append(pods, use.Pod)
 			}
 		}
 	}
 	return pods
+}
+
+// linksLeadNowhere reports whether the mount is gone to which a driver has linked its targets.
+func (r *records) linksLeadNowhere(c *conn, driver string) bool {
+	return c.wasLinked && !c.wasStaged && len(c.host) == 0 && r.successorOnHost(c) == nil && !r.stagings.profileOf(driver).RestoresMissing()
 }

@@ -99,11 +99,15 @@ func (r *records) mended(c *conn) (last time.Time) {
 
 // successorOnHost returns the connection that the host now has where it had another.
 func (r *records) successorOnHost(c *conn) *conn {
-	if c.hostPoint == "" {
+	if len(c.hostPoints) == 0 {
 		return nil
 	}
+	inItsPlace := func(m mounts.Mount) bool {
+		_, was := c.hostPoints[m.Path]
+		return was
+	}
 	for _, other := range r.conns {
-		if other != c && slices.ContainsFunc(other.host, func(m mounts.Mount) bool { return m.Path == c.hostPoint }) {
+		if other != c && slices.ContainsFunc(other.host, inItsPlace) {
 			return other
 		}
 	}

@@ -44,11 +44,12 @@ type Supply string
 
 // The supplies.
 const (
-	SupplyUnknown Supply = ""         // not known yet, so nothing may be done
-	Fresh         Supply = "fresh"    // a working mount, as far as can be seen
-	DeadShared    Supply = "dead"     // the dead mount at the staging path, or at the host's path
-	Bare          Supply = "bare"     // that path with nothing mounted, on the node's disk
-	Retained      Supply = "retained" // a dead mount that the driver keeps until the volume has left the node
+	SupplyUnknown Supply = ""          // not known yet, so nothing may be done
+	Fresh         Supply = "fresh"     // a working mount, as far as can be seen
+	DeadShared    Supply = "dead"      // the dead mount at the staging path, or at the host's path
+	Bare          Supply = "bare"      // that path with nothing mounted, on the node's disk
+	BareLink      Supply = "bare link" // a link to a driver's mount point that has nothing mounted, which no hold would mend
+	Retained      Supply = "retained"  // a dead mount that the driver keeps until the volume has left the node
 )
 
 // Broken reports whether a new pod is known to get no working mount.
@@ -75,10 +76,10 @@ type Fault struct {
 	// KubeletMade is set if kubelet has had the connection mounted for a pod, now or earlier.
 	KubeletMade bool
 	Placing     Placing
-	// HostPoint is where the host has the connection mounted, or last had, if that is known.
-	HostPoint string
-	// HostPath is what a hostPath or local volume names on the host. The plan fills it in.
-	HostPath string
+	// HostPoints are where the host has been seen to have the connection mounted.
+	HostPoints []string
+	// The plan fills these in for a hostPath or local volume: what that names on the host, and the mount point in it.
+	HostPath, HostPoint string
 }
 
 // Placing is what a mount in a container is mounted on.

@@ -54,7 +54,11 @@ func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
 
 // gateReplace lets peers go only if all of them can.
 func (h *Healer) gateReplace(all []*policy.Case) (verdict policy.Verdict, shut bool) {
-	if slices.ContainsFunc(all, func(c *policy.Case) bool { return h.work.removals[c.Pod.Key] != nil }) {
+	// One pod's removal goes on whatever has come of it. Its peers follow only one that may have worked.
+	begun := func(c *policy.Case) bool {
+		return h.work.removals[c.Pod.Key] != nil && (len(all) == 1 || h.removalPending(c.Pod))
+	}
+	if slices.ContainsFunc(all, begun) {
 		return policy.Verdict{}, false
 	}
 	if verdict, shut = h.backingOff(all); shut || len(all) == 1 {

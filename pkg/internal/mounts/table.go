@@ -38,7 +38,7 @@ type Mount struct {
 	// On is the folder that a FUSE mount hides, and Beneath the mount that it covers, if any.
 	On      Folder
 	Beneath Bind
-	// InHost is set if Path is valid only in the host's mount namespace.
+	// InHost is set if it is the host's own, and Path must be looked up in the host's mount namespace.
 	InHost bool
 	// Owner is set for a FUSE mount without allow_other, which only that user may use.
 	Owner *Owner
@@ -167,6 +167,19 @@ func (t *Table) Containing(path string) (Mount, bool) {
 	return t.describe(top, entry), true
 }
 
+// FolderAt returns the folder to which an absolute, clean path leads.
+func (t *Table) FolderAt(at string) Folder {
+	top, _ := t.resolve(at)
+	return folderIn(top, at)
+}
+
+func folderIn(mount *mountinfo.Info, at string) Folder {
+	if mount == nil {
+		return Folder{}
+	}
+	return Folder{deviceOf(mount), path.Join(mount.Root, strings.TrimPrefix(at, mount.Mountpoint))}
+}
+
 // resolve crosses mount points as the kernel's own path lookup does.
 func (t *Table) resolve(path string) (top *mountinfo.Info, entry string) {
 	id := outside
@@ -245,10 +258,7 @@ func (t *Table) hiddenBy(info *mountinfo.Info) Folder {
 		}
 		below = t.byID[below.Parent]
 	}
-	if below == nil {
-		return Folder{}
-	}
-	return Folder{deviceOf(below), path.Join(below.Root, strings.TrimPrefix(info.Mountpoint, below.Mountpoint))}
+	return folderIn(below, info.Mountpoint)
 }
 
 func owner(options string) *Owner {

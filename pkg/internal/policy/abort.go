@@ -67,6 +67,8 @@ func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
 		return refuse("it is the host's own mount, and no driver would start another daemon")
 	case conn.HoldersRead.Before(conn.Noticed):
 		return notYet
+	case !p.driverRenews(conn):
+		return refuse("its driver shares it among pods, and is not known to start another daemon")
 	}
 	for _, use := range conn.Uses {
 		if p.Pods.Get(use.Pod) == nil {
@@ -105,6 +107,19 @@ func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
 		p.plan.Work = append(p.plan.Work, Work{Kind: Abort, Hang: hang})
 	}
 	return notYet
+}
+
+// driverRenews reports whether replacing a connection's pods gets them another daemon. A driver that mounts once, when it starts, would hand them the aborted one.
+func (p *planner) driverRenews(conn *fault.Connection) bool {
+	if driver := p.Config.DriverSettings.Of(conn.Driver()); len(conn.Staged) > 0 || driver.KeepsMount() || driver.Wait > 0 {
+		return true
+	}
+	another := func(use fault.Use) bool { return use.Pod != conn.Uses[0].Pod }
+	isDriver := func(key fault.PodUID) bool {
+		pod := p.Pods.Get(key)
+		return pod != nil && pod.Mounter
+	}
+	return len(conn.HostMounts) == 0 && !slices.ContainsFunc(conn.Uses, another) && !slices.ContainsFunc(conn.Holders, isDriver)
 }
 
 // ifDead plans for a node on which a connection has died, and every wait has run out.

@@ -26,10 +26,10 @@ func (p *planner) nameVolume(pod *Pod, f *fault.Fault) bool {
 	if !p.resolve(pod, at, f) {
 		return true
 	}
-	switch {
-	case f.Kind == "":
+	switch f.Kind {
+	case "":
 		return false
-	case f.Kind == fault.HostPath:
+	case fault.HostPath:
 		return p.usesHostMount(pod, at, *f)
 	default:
 		// The pod may have made a FUSE mount by itself, in or on one of its volumes.
@@ -78,7 +78,7 @@ func (p *planner) volumeNamed(pod *Pod, name string) (found Answer[PodVolume]) {
 // nameMisplaced is for a mount at a path that the spec does not have. Runtimes follow links in
 // the image, so it is then the volume whose own path has no mount in any of the pod's containers.
 func (p *planner) nameMisplaced(pod *Pod, f *fault.Fault) bool {
-	madeOutside := f.KubeletMade || f.HostPoint != ""
+	madeOutside := f.KubeletMade || len(f.HostPoints) > 0
 	if f.Placing == fault.InAnother || pod.MayMount && !madeOutside {
 		return false
 	}
@@ -89,8 +89,8 @@ func (p *planner) nameMisplaced(pod *Pod, f *fault.Fault) bool {
 			*f = candidate
 			return true
 		}
-		elsewhere := candidate.Kind == fault.HostPath && f.HostPoint != "" && !fault.Within(candidate.HostPath, f.HostPoint)
-		if candidate.Kind != "" && !elsewhere {
+		elsewhere := candidate.Kind == fault.HostPath && len(f.HostPoints) > 0 && pointAbove(candidate.HostPath, f.HostPoints) == ""
+		if candidate.Kind != "" && !elsewhere && at.mount.Propagation != ToHost {
 			candidates = append(candidates, candidate)
 		}
 	}
@@ -98,7 +98,7 @@ func (p *planner) nameMisplaced(pod *Pod, f *fault.Fault) bool {
 		return false
 	}
 	another := func(other fault.Fault) bool {
-		return other.Name != candidates[0].Name && (other.Kind != fault.HostPath || candidates[0].Kind != fault.HostPath || f.HostPoint == "")
+		return other.Name != candidates[0].Name && (other.Kind != fault.HostPath || candidates[0].Kind != fault.HostPath || len(f.HostPoints) == 0)
 	}
 	if slices.ContainsFunc(candidates, another) {
 		f.Kind, f.Name = fault.CSI, f.Path // with no driver, which spares the pod as UnknownVolume

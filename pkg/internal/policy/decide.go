@@ -86,12 +86,14 @@ func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
 	for _, f := range c.Faults {
 		onHost := f.Kind == fault.HostPath
 		switch {
+		case f.State == fault.Missing && onHost && f.Supply != fault.Fresh:
+			return f, BareHostPath
 		case f.State == fault.Missing && onHost:
 			refusal = BareHostPath
 		case f.State == fault.Missing && !p.justLanded(c.Pod, f):
 			return f, PlainDirectory
 		case f.State != fault.Dead && f.State != fault.Missing:
-		case onHost && f.Supply != fault.Fresh:
+		case onHost && f.Supply != fault.Fresh, f.Supply == fault.BareLink:
 			return f, HostPath
 		case onHost && !p.listed(c.Pod, f.HostPath, f.HostPoint):
 			unlisted = f

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"maps"
 	"path"
 	"slices"
 	"strings"
@@ -11,14 +12,14 @@ import (
 // usesHostMount reports whether a mount at or below a hostPath or local volume counts as the pod's.
 func (p *planner) usesHostMount(pod *Pod, at declaration, f fault.Fault) bool {
 	_, mountedThere := p.Snapshot.HostMounts[f.HostPath]
-	hostsOwn := f.HostPoint != "" || mountedThere
+	hostsOwn := len(f.HostPoints) > 0 || mountedThere
 	switch {
-	case f.State == fault.Missing:
-		return at.below == "" && fault.Within(f.HostPath, f.HostPoint)
-	case at.below == "" && f.Placing != fault.OnTop:
-		return true
 	case at.mount.Propagation == ToHost:
 		return false // the pod runs the daemon, or is a driver
+	case f.State == fault.Missing:
+		return at.below == "" && pointAbove(f.HostPath, f.HostPoints) != ""
+	case at.below == "" && f.Placing != fault.OnTop:
+		return true
 	case at.below == "":
 		return hostsOwn || f.KubeletMade
 	default:
@@ -41,16 +42,8 @@ func (p *planner) findHostSupply(pod *Pod, f *fault.Fault) {
 			f.HostPath = path.Join(volume.Source.HostPath, volume.Mounts[0].SubPath)
 		}
 	}
-	if f.State != fault.Dead {
+	if f.HostPoint = p.hostPointOf(*f); f.State != fault.Dead && f.State != fault.Missing {
 		return
-	}
-	// The spec's path may lead through links, and above the mount point there may be another FUSE mount. So it comes second.
-	if f.HostPoint == "" {
-		for point := range p.Snapshot.HostMounts {
-			if len(point) > len(f.HostPoint) && fault.Within(f.HostPath, point) {
-				f.HostPoint = point
-			}
-		}
 	}
 	state, mounted := p.Snapshot.HostMounts[f.HostPoint]
 	switch {
@@ -65,6 +58,30 @@ func (p *planner) findHostSupply(pod *Pod, f *fault.Fault) {
 		f.Supply = fault.DeadShared
 	}
 	p.plan.HostMounts[f.HostPoint] = true
+}
+
+// hostPointOf returns the mount point on the host that a volume's path depends on.
+func (p *planner) hostPointOf(f fault.Fault) string {
+	// The connection's own come first: above one of those there may be another FUSE mount.
+	if len(f.HostPoints) == 0 {
+		return pointAbove(f.HostPath, slices.Collect(maps.Keys(p.Snapshot.HostMounts)))
+	}
+	if point := pointAbove(f.HostPath, f.HostPoints); point != "" {
+		return point
+	}
+	// The path leads through a link, to any of them.
+	broken := func(point string) bool { return p.Snapshot.HostMounts[point] != fault.Healthy }
+	return f.HostPoints[max(0, slices.IndexFunc(f.HostPoints, broken))]
+}
+
+// pointAbove returns the innermost of some mount points that a path lies in, or nothing.
+func pointAbove(path string, points []string) (innermost string) {
+	for _, point := range points {
+		if len(point) > len(innermost) && fault.Within(path, point) {
+			innermost = point
+		}
+	}
+	return innermost
 }
 
 // awaitHost is the verdict on a pod whose replacement would fail to start, or would write to the node's disk.

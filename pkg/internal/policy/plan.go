@@ -174,11 +174,13 @@ func (p *planner) addFault(pod *Pod, f fault.Fault) {
 	}
 	if !slices.ContainsFunc(c.Faults, func(other fault.Fault) bool { return other.Name == f.Name && other.ID == f.ID }) {
 		c.Faults = append(c.Faults, f)
-		slices.SortStableFunc(c.Faults, func(a, b fault.Fault) int { return rank(a) - rank(b) })
+		slices.SortStableFunc(c.Faults, byRank)
 	}
 }
 
-// rank puts the fault first that a verdict is most likely to be about.
+// byRank puts the fault first that a verdict is most likely to be about.
+func byRank(a, b fault.Fault) int { return rank(a) - rank(b) }
+
 func rank(f fault.Fault) int {
 	switch {
 	case Curable(f):

@@ -53,8 +53,7 @@ func (p *planner) findPeers() (found []peers) {
 	for _, overlay := range p.Snapshot.Overlays {
 		for _, use := range overlay.Uses {
 			if pod := p.Pods.Get(use.Pod); pod != nil {
-				lost := fault.Fault{Use: use, Condition: overlay.Condition, Where: fault.Overlaid, Supply: fault.Fresh}
-				add(overlay.ID, cmp.Or(p.plan.Cases[pod.Key], &Case{Pod: pod, Faults: []fault.Fault{lost}}))
+				add(overlay.ID, cmp.Or(p.plan.Cases[pod.Key], &Case{Pod: pod, Faults: p.overlaidFaults(pod)}))
 			}
 		}
 	}
@@ -81,7 +80,10 @@ func (p *planner) findPeers() (found []peers) {
 // judgePeers makes one decision for all. It returns the pods that are to be deleted together.
 func (p *planner) judgePeers(all peers) (together []*Case) {
 	cases := slices.SortedFunc(maps.Values(all), func(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) })
-	going := func(c *Case) bool { return c.Verdict.Action == Delete || c.Pod.Terminating() && p.Removed(c.Pod.Key) }
+	// A user of a staged volume may yet be held up with its restage.
+	going := func(c *Case) bool {
+		return c.Verdict.Action == Delete && len(c.Stagings) == 0 || c.Pod.Terminating() && p.Removed(c.Pod.Key)
+	}
 	if !slices.ContainsFunc(cases, going) {
 		p.keepRepairedWaiting(cases)
 		return nil
@@ -99,6 +101,7 @@ func (p *planner) judgePeers(all peers) (together []*Case) {
 	for _, c := range together {
 		switch {
 		case obstacle.Action == "":
+			c.Faults = p.faultsAsPeer(c)
 			c.Verdict, p.plan.Cases[c.Pod.Key] = Verdict{Action: Delete, Reason: MountDead}, c
 		case c.Verdict.Action == Delete:
 			c.Verdict = obstacle
@@ -114,17 +117,18 @@ func (p *planner) judgePeers(all peers) (together []*Case) {
 // asPeer says what a pod means for the deletion of its peers: it goes along, holds them up, or does not matter.
 func (p *planner) asPeer(c *Case) Verdict {
 	pod := c.Pod
-	if pod.Terminating() || pod.Finished || len(c.Stagings) > 0 {
+	if pod.Terminating() || pod.Finished || len(c.Stagings) > 0 && c.Verdict.Action == Delete {
 		return Verdict{Action: Ignore}
 	}
+	judged := &Case{Pod: pod, Faults: p.faultsAsPeer(c)}
 	p.goesWithPeers[pod.Key] = true
-	verdict := p.decide(c)
+	verdict := p.decide(judged)
 	delete(p.goesWithPeers, pod.Key)
-	if verdict.Action != Spare && !p.usesBrokenStaging(pod) {
+	if c.Job = judged.Job; verdict.Action != Spare && !p.usesBrokenStaging(pod) {
 		return verdict
 	}
 	detail := fmt.Sprintf("pod %s cannot be replaced", pod)
-	if p.isRepaired(pod) {
+	if len(p.overlaidFaults(pod)) > 0 {
 		return Verdict{Action: Spare, Reason: SharedRepair, Detail: detail}
 	}
 	for _, f := range c.Faults {
@@ -139,11 +143,21 @@ func (p *planner) usesBrokenStaging(pod *Pod) bool {
 	return slices.ContainsFunc(slices.Collect(maps.Values(p.plan.StagedVolumes)), func(r *StagedVolume) bool { return r.hasUser(pod) })
 }
 
-// isRepaired reports whether a pod works through a mount on top of a dead one.
-func (p *planner) isRepaired(pod *Pod) bool {
-	return slices.ContainsFunc(p.Snapshot.Overlays, func(o fault.Overlay) bool {
-		return slices.ContainsFunc(o.Uses, func(use fault.Use) bool { return use.Pod == pod.Key }) && !p.hasFaultOn(pod, o.ID)
-	})
+// overlaidFaults returns the dead mounts that a pod has beneath working ones.
+func (p *planner) overlaidFaults(pod *Pod) (faults []fault.Fault) {
+	for _, overlay := range p.Snapshot.Overlays {
+		i := slices.IndexFunc(overlay.Uses, func(use fault.Use) bool { return use.Pod == pod.Key })
+		if i >= 0 && !p.hasFaultOn(pod, overlay.ID) {
+			faults = append(faults, fault.Fault{Use: overlay.Uses[i], Condition: overlay.Condition, Where: fault.Overlaid, Supply: fault.Fresh})
+		}
+	}
+	return faults
+}
+
+// faultsAsPeer returns the faults that a pod would have once a peer has gone.
+func (p *planner) faultsAsPeer(c *Case) []fault.Fault {
+	own := slices.DeleteFunc(slices.Clone(c.Faults), func(f fault.Fault) bool { return f.Where == fault.Overlaid })
+	return append(p.overlaidFaults(c.Pod), own...)
 }
 
 func (p *planner) hasFaultOn(pod *Pod, connection uint64) bool {

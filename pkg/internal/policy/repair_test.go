@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -88,5 +89,50 @@ func TestARepairedPodHasNoOutcomeWhileAPeerIsUndecided(t *testing.T) {
 	n.Snapshot.Faults = nil
 	if plan := n.Plan(); len(plan.Cases) > 0 {
 		t.Errorf("once all are repaired, the cases are %+v", plan.Cases)
+	}
+}
+
+func TestPeersWithOtherFaults(t *testing.T) {
+	onStaging := func(n *node, name string) {
+		n.stage(fault.DeadShared)
+		s, f := n.Snapshot.Stagings[staged], faultOf("d", fault.Dead)
+		s.Pods, f.Pod, f.ID, f.Volume, f.Supply = []fault.PodUID{fault.PodUID(name)}, fault.PodUID(name), 9, staged, fault.DeadShared
+		n.Snapshot.Stagings[staged], n.Snapshot.Faults = s, append(n.Snapshot.Faults, f)
+	}
+	for name, c := range map[string]struct {
+		arrange  func(*node)
+		replaced string
+	}{
+		"a repaired pod that hangs on another volume goes along": {func(n *node) {
+			n.peer("a", Pod{Owner: set}, NoPropagation, false)
+			n.peer("b", Pod{Owner: set}, FromHost, true)
+			hung := faultOf("d", fault.Hung)
+			hung.Pod, hung.ID = "b", 9
+			n.Snapshot.Faults = append(n.Snapshot.Faults, hung)
+		}, "a b"},
+		"a restage that may be held up takes no working peer": {func(n *node) {
+			n.peer("a", Pod{Owner: set}, FromHost, true)
+			n.peer("b", Pod{Owner: set}, FromHost, true)
+			onStaging(n, "a")
+		}, ""},
+		"a spared user of a staged volume keeps its repair": {func(n *node) {
+			n.peer("a", Pod{Owner: set}, NoPropagation, false)
+			n.peer("b", Pod{}, FromHost, true)
+			onStaging(n, "b")
+		}, ""},
+	} {
+		n := newNode(time.Minute)
+		c.arrange(n)
+		var replaced []string
+		for _, w := range n.Plan().Work {
+			for _, c := range w.Cases {
+				if w.Kind == Replace {
+					replaced = append(replaced, c.Pod.Name)
+				}
+			}
+		}
+		if strings.Join(replaced, " ") != c.replaced {
+			t.Errorf("%s: %q are replaced", name, replaced)
+		}
 	}
 }

@@ -91,6 +91,7 @@ func (p *planner) newGroup(volumes []*StagedVolume) *group {
 			u.mounted, u.waiting = u.mounted || slices.Contains(r.Pods, pod.Key), u.waiting || r.waiting(pod)
 			if !slices.ContainsFunc(u.Faults, func(f fault.Fault) bool { return f.Volume == r.Volume && f.State != fault.Hung }) {
 				u.Faults = append(u.Faults, p.wantOf(pod, r))
+				slices.SortStableFunc(u.Faults, byRank)
 			}
 		}
 	}

@@ -40,15 +40,16 @@ type Clone struct {
 	owner    *mounts.Owner
 }
 
+const cloneFlags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_NO_AUTOMOUNT | unix.AT_SYMLINK_NOFOLLOW
+
 // Open copies a mount, so that using it never makes an unmount fail.
 //
 // Even looking a mount point up holds the mount for a moment, and an unmount in
 // that moment gets EBUSY. So the copy is taken from the directory above, and is
 // cut off from unmount propagation before anything steps onto it.
 func Open(m mounts.Mount) (*Clone, error) {
-	const flags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_NO_AUTOMOUNT | unix.AT_SYMLINK_NOFOLLOW
 	above := filepath.Dir(m.Entry)
-	tree, err := unix.OpenTree(unix.AT_FDCWD, above, flags|unix.AT_RECURSIVE)
+	tree, err := unix.OpenTree(unix.AT_FDCWD, above, cloneFlags|unix.AT_RECURSIVE)
 	if err != nil {
 		return nil, fmt.Errorf("open_tree: %w", err)
 	}
@@ -59,12 +60,25 @@ func Open(m mounts.Mount) (*Clone, error) {
 		c.fd, err = unix.Openat(tree, "./"+strings.TrimPrefix(m.Path, above), unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	case errors.Is(err, unix.ENOSYS): // before Linux 5.12
 		c.dropTree()
-		c.fd, err = unix.OpenTree(unix.AT_FDCWD, m.Path, flags)
+		return openAlone(m)
 	}
 	if err != nil {
 		c.dropTree()
 		return nil, fmt.Errorf("open the mount point: %w", err)
 	}
+	return c.ifOf(m)
+}
+
+// openAlone copies just the mount, which holds that for some microseconds.
+func openAlone(m mounts.Mount) (*Clone, error) {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, m.Path, cloneFlags)
+	if err != nil {
+		return nil, fmt.Errorf("open the mount point: %w", err)
+	}
+	return (&Clone{tree: -1, fd: fd, owner: m.Owner}).ifOf(m)
+}
+
+func (c *Clone) ifOf(m mounts.Mount) (*Clone, error) {
 	if device, err := mounts.DeviceOf(c.fd); err != nil || device != m.Device {
 		c.Close()
 		return nil, errors.New("the path does not lead to the mount, or the mount is unbindable")

@@ -73,7 +73,8 @@ func openWhereItIs(m mounts.Mount) (clone *Clone, err error) {
 	go onSpareThread(func() {
 		defer close(done)
 		if err = mounts.EnterHost(); err == nil {
-			clone, err = Open(m)
+			// The directory above may be the root, and a copy of that would keep every disk of the node in use.
+			clone, err = openAlone(m)
 		}
 	})
 	<-done

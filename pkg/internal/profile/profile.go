@@ -13,7 +13,7 @@ type Reach string
 // The reaches.
 const (
 	All Reach = "all"
-	// Propagated is a repair on the host's side only. It arrives through mount propagation, or not at all.
+	// Propagated is a new mount on top of the dead one, on the host. It arrives through mount propagation, or not at all.
 	Propagated Reach = "propagated"
 )
 
@@ -68,7 +68,7 @@ var builtIn = Table{
 	"seaweedfs-csi-driver":           {Wait: 45 * time.Second, Reach: All, Restores: RestoresNothing, HoldUntil: Unstage, Remembers: true},
 	"csi.juicefs.com":                {Wait: 30 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
 	"fuse.csi.fluid.io":              {Wait: 15 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
-	"cvmfs.csi.cern.ch":              {Wait: 45 * time.Second, Reach: Propagated, Restores: RestoresDead, HoldUntil: Unstage},
+	"cvmfs.csi.cern.ch":              {Wait: 45 * time.Second, Reach: All, Restores: RestoresDead, HoldUntil: Unstage},
 	"cephfs.csi.ceph.com":            {Reach: All, Restores: RestoresDead, HoldUntil: Unstage},
 	"blob.csi.azure.com":             {Reach: All, Restores: RestoresNothing, HoldUntil: Unstage},
 	"s3.csi.aws.com":                 {Reach: All, Restores: RestoresDead, HoldUntil: LastUser},

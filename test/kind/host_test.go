@@ -76,13 +76,9 @@ func listedPath(t *testing.T, s *rig.Scene) {
 	w := s.Deployment(1, m.use(), witnessed(s))
 	old := w.AwaitWorking(nil, m.volume)
 	awaitInCheck(s, "healthy", m.path, old[0].Name)
-	awaitHostConnections(s, "healthy")
 
 	s.Kill(t, s.Node, m.volume)
-	event := s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodSpared", "[HostPath]", m.path, "Start the daemon again")
-	if strings.Contains(event.Message, "seen by scan") {
-		t.Errorf("no trigger saw the death: %s", event.Message)
-	}
+	s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodSpared", "[HostPath]", m.path, "Start the daemon again")
 	awaitInCheck(s, "dead", m.path, old[0].Name)
 	awaitHostConnections(s, "dead")
 	wantDeletes(t, s, 0)
@@ -153,8 +149,12 @@ func TestLXCFS(t *testing.T) {
 		}
 	})
 	old := awaitReadingLXCFS(w, nil)
+	awaitHostConnections(s, "healthy")
 	s.Exec(t, s.Node, "systemctl kill -s KILL lxcfs")
 	now := awaitReadingLXCFS(w, old)
+	if told := s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodDeleted").Message; strings.Contains(told, "seen by scan") {
+		t.Errorf("no trigger saw the death: %s", told)
+	}
 	s.AwaitEvent(t, s.Namespace, old[0].OwnerReferences[0].UID, "FuseHealed")
 	wantDeletes(t, s, 2)
 

@@ -43,10 +43,10 @@ func TestAHungDaemonIsAbortedAndItsPodsHealed(t *testing.T) {
 	v := s.stage(2)
 	agent := s.start(append(quickly, s.configFlag(abortSoon))...)
 	agent.AwaitConnections(1, "healthy")
-	hung := time.Now()
+	hung := time.Now() // the probe gets a second, and the hang two more
 	v.daemon.Fault("hang")
 	s.warned(v.pods[0].UID, "FuseConnectionAborted")
-	if took := time.Since(hung); took < 2*time.Second {
+	if took := time.Since(hung); took < 3*time.Second {
 		t.Errorf("the connection was aborted after %v", took)
 	}
 	v.awaitHold()
@@ -156,7 +156,7 @@ func TestAHungDaemonCanExitOnceItIsUnmounted(t *testing.T) {
 			rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
 			rig.Throughout(t, 3*time.Second, "a connection that is still in use stays up", func() bool { return !rig.Ended(t, daemon.Device) })
 			release()
-			// The fixture's other threads have left by now, and the one that hangs follows as soon as it may.
+			// The fixture waits for the request that hangs, so it takes both to show that the daemon was told to go.
 			agent.Await("only a probe kept alive")
 			daemon.Fault("")
 			rig.Eventually(t, "the daemon to exit", daemon.Exited)

@@ -72,19 +72,28 @@ func TestAHostsNewDaemonMustAnswerBeforeAPodIsDeleted(t *testing.T) {
 }
 
 func TestAPodIsNotReplacedOntoABareHostPathForAnotherVolume(t *testing.T) {
-	s := newScene(t)
-	daemon := rig.Serve(t, nil, rig.TempDir(t))
-	pod := s.hostUser(daemon.Path)
-	other := s.Serve(pod)
-	s.start(neverScan)
-	rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
-	daemon.Kill()
-	s.spared(pod, "HostPath", "write to the node's disk")
-	other.Kill()
-	s.settle()
-	s.untouched(pod)
-	rig.Serve(t, nil, daemon.Path)
-	s.AwaitDeleted(pod)
+	t.Parallel()
+	for name, dead := range map[string]bool{"the host's daemon is dead": true, "it still serves the pod": false} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			daemon := rig.Serve(t, nil, rig.TempDir(t))
+			pod := s.hostUser(daemon.Path)
+			other, agent := s.Serve(pod), s.start(neverScan)
+			agent.AwaitMetric(1, "fusewatch_connections", `driver="hostPath"`, `state="healthy"`)
+			if rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH)); dead {
+				daemon.Kill()
+				agent.AwaitMetric(1, "fusewatch_connections", `driver="hostPath"`, `state="dead"`)
+				s.spared(pod, "HostPath", "write to the node's disk")
+			}
+			s.catchUp()
+			other.Kill()
+			s.spared(pod, "HostPath", daemon.Path)
+			s.settle()
+			s.untouched(pod)
+			rig.Serve(t, nil, daemon.Path)
+			s.AwaitDeleted(pod)
+		})
+	}
 }
 
 func TestAMountBelowAHostPathCountsOnlyForPodsThatOptIn(t *testing.T) {
@@ -96,7 +105,9 @@ func TestAMountBelowAHostPathCountsOnlyForPodsThatOptIn(t *testing.T) {
 	s.start(neverScan, s.listing(top+"/listed"))
 	daemon.Kill()
 	s.spared(follower, "HostPath")
-	s.restart(daemon)
+	rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
+	s.settle()
+	rig.Serve(t, nil, daemon.Path)
 	s.AwaitDeleted(listed, annotated)
 	s.AwaitEvent(t, s.Namespace, follower.UID, "FuseMountRepaired", "the host's new mount")
 	s.ignored(exporter)
@@ -138,19 +149,32 @@ func TestADriverMayBeDeclaredToMeanItsPlainStagingDirectory(t *testing.T) {
 	s.ignored(declared)
 }
 
-func TestAPodIsNotReplacedOntoALinkThatLeadsToABareDirectory(t *testing.T) {
-	s := newScene(t)
-	s.StartPlugin(rig.Direct)
-	volume := s.NewVolume(t, s.Namespace, rig.Direct, nil)
-	pod, daemon := s.Pod(rig.With(rig.Claim(volume), rig.At("/data"))), rig.Serve(t, nil, rig.TempDir(t))
-	rig.Check(t, os.Symlink(daemon.Path, s.VolumePath(pod, rig.Direct, volume)))
-	s.StartContainer(pod, daemon.Path, "/data")
-	s.start(neverScan).AwaitMetric(1, "fusewatch_connections", rig.Direct, `state="healthy"`)
-	rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
-	s.catchUp()
-	daemon.Kill()
-	s.spared(pod, "HostPath", "restores: missing")
-	s.untouched(pod)
-	rig.Serve(t, nil, daemon.Path)
-	s.AwaitDeleted(pod)
+func TestAPodIsNotReplacedOntoALinkThatMayLeadToABareDirectory(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct{ unmounted, lateAgent bool }{
+		"the dead mount is still there": {false, false}, "it has gone": {true, false}, "it went before the agent started": {true, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			s.StartPlugin(rig.Direct)
+			volume := s.NewVolume(t, s.Namespace, rig.Direct, nil)
+			pod, daemon := s.Pod(rig.With(rig.Claim(volume), rig.At("/data"))), rig.Serve(t, nil, rig.TempDir(t))
+			rig.Check(t, os.Symlink(daemon.Path, s.VolumePath(pod, rig.Direct, volume)))
+			s.StartContainer(pod, daemon.Path, "/data")
+			if !c.lateAgent {
+				s.start(neverScan).AwaitMetric(1, "fusewatch_connections", rig.Direct, `state="healthy"`)
+			}
+			if c.unmounted {
+				rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
+			}
+			if daemon.Kill(); c.lateAgent {
+				s.start(neverScan)
+			}
+			s.spared(pod, "HostPath", "restores: missing")
+			s.untouched(pod)
+			_ = unix.Unmount(daemon.Path, unix.MNT_DETACH)
+			rig.Serve(t, nil, daemon.Path)
+			s.AwaitDeleted(pod)
+		})
+	}
 }

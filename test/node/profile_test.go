@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
@@ -120,18 +119,26 @@ func TestAnEmptyStagingDirectoryFromBeforeTheAgentsStart(t *testing.T) {
 	}
 }
 
-func TestAUnitsLateUnmountCostsNoTaint(t *testing.T) {
-	s := newScene(t)
-	v, wantHolds := s.stageAs(rig.LikeS3, 1), s.countHolds()
-	owned, orphan := v.pods[0], v.user(bare)
-	s.start(neverScan).AwaitConnections(1, "healthy")
-	v.daemon.Kill()
-	s.spared(orphan, "NoOwner")
-	rig.Check(t, unix.Unmount(v.daemon.Path, unix.MNT_DETACH))
-	s.AwaitDeleted(owned)
-	s.catchUp()
-	wantHolds(0)
-	s.wantEvents(owned, 1)
+func TestAHoldThatRestsOnWhatAnAgentHasSeenOutlivesThatAgent(t *testing.T) {
+	t.Parallel()
+	for name, before := range map[string]func(*staged){"its users are there": func(*staged) {}, "they have gone": (*staged).unpublish} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			const driver = "fuse.csi.fluid.io"
+			v, wantHolds := s.stageAs(driver, 1), s.countHolds()
+			first := s.start(neverScan, s.noWait(driver))
+			first.AwaitConnections(1, "healthy")
+			v.leaveBare()
+			v.awaitHold()
+			first.Kill()
+			before(v)
+			s.start(neverScan, s.noWait(driver))
+			rig.Throughout(t, 3*time.Second, "the node stays held", s.held)
+			v.unstage()
+			rig.Eventually(t, "the taint to go", s.released)
+			wantHolds(1)
+		})
+	}
 }
 
 func TestADriverThatHasBoundABareDirectoryIsNotTrustedToRestore(t *testing.T) {

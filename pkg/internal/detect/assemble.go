@@ -40,6 +40,11 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 			r.addFaults(s, c, connection)
 		}
 	}
+	for _, point := range r.usedPoints {
+		if _, mounted := s.HostMounts[point]; !mounted {
+			s.BarePoints = append(s.BarePoints, point)
+		}
+	}
 	for _, use := range r.layout.bareUses {
 		s.Faults = append(s.Faults, r.missing(use, fault.OnHost))
 	}
@@ -188,9 +193,7 @@ func (r *records) addSighting(s *fault.Snapshot, c *conn, condition fault.Condit
 	}
 	f.Pod, f.Path = seen.pod, seen.path
 	if !r.outdated(c) {
-		if f.Supply = r.supplyOf(f.Volume); f.Supply == fault.Fresh && c.state == fault.Dead && r.linksLeadNowhere(c, f.Volume.Driver) {
-			f.Supply = fault.BareLink
-		}
+		f.Supply = r.supplyOf(f.Volume)
 		for _, use := range r.view.records[seen.pod] {
 			s.Containers.Supplies[use.Volume] = r.supplyOf(use.Volume)
 		}
@@ -213,6 +216,8 @@ func (r *records) supplyOf(volume fault.Volume) fault.Supply {
 		return b.Supply
 	case volume.Driver == "":
 		return fault.SupplyUnknown
+	case r.linkIsBroken(volume):
+		return fault.BrokenLink
 	default:
 		return fault.Fresh
 	}

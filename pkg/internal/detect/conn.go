@@ -40,9 +40,9 @@ type whereabouts struct {
 
 // history is where a connection has been mounted.
 type history struct {
-	kubeletMade, wasStaged, wasLinked bool
-	former                            []fault.Use
-	lastMounted                       time.Time
+	kubeletMade, wasStaged bool
+	former                 []fault.Use
+	lastMounted            time.Time
 	// hostPoints has each mount point that it has had on the host, with the folder beneath that.
 	hostPoints map[string]mounts.Folder
 	// unstagedSince has the volumes that a driver was seen to publish from it, with no staging mount.

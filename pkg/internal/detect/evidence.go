@@ -55,6 +55,11 @@ func (r *records) learnFromDeath(c *conn) {
 	}
 }
 
+// heldByAnother is evidence at second hand: the agent that holds the node for a volume may have seen its profile fail.
+func (r *records) heldByAnother(volume fault.Volume) bool {
+	return r.view.restaged != nil && r.view.restaged(volume) && !r.stagings.profileOf(volume.Driver).KeepsMount()
+}
+
 // doubtProfiles takes up the volumes that a driver should have restored for a new pod, and has not.
 func (r *records) doubtProfiles() {
 	s := &r.stagings

@@ -140,6 +140,7 @@ func (r *records) mountPoints() map[mounts.Folder]string {
 // resolveLinks gives each connection the targets that are links into one of its mounts.
 func (r *records) resolveLinks() {
 	linked := map[*conn][]fault.Use{}
+	r.linkedTo = map[fault.Volume][]*conn{}
 	for _, link := range r.view.links {
 		var innermost *conn
 		longest := 0
@@ -154,6 +155,9 @@ func (r *records) resolveLinks() {
 				}
 			}
 		}
+		if !fault.Within(link.To, r.stagings.dir.StagingPath(link.Volume)) {
+			r.linkedTo[link.Volume] = append(r.linkedTo[link.Volume], innermost)
+		}
 		if innermost == nil {
 			continue
 		}
@@ -164,8 +168,6 @@ func (r *records) resolveLinks() {
 	for _, c := range r.conns {
 		c.remember(without(c.links, linked[c]))
 		c.links = linked[c]
-		if len(c.links) > 0 {
-			c.kubeletMade, c.wasLinked = true, true
-		}
+		c.kubeletMade = c.kubeletMade || len(c.links) > 0
 	}
 }

@@ -2,10 +2,12 @@ package detect
 
 import (
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 func TestASecondViewOfKubeletsDirectoryHasNoHostMounts(t *testing.T) {
@@ -42,4 +44,30 @@ func TestAPodWaitsForTheVerdictOnAHostMountThatHasJustEnded(t *testing.T) {
 	n.want("a dead host")
 	n.viewed(view{sightings: map[uint64][]sighting{host.id: nil}})
 	n.want("a dead host fresh")
+}
+
+func TestADeadStagingMountGetsTimeToBeUnmountedIfItsDriverRestoresAMissingOne(t *testing.T) {
+	for name, unmounted := range map[string]bool{"its unit unmounts it": true, "it stays": false} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				n := newNode(t)
+				n.stagings.profiles = func() profile.Table { return profile.Table{volume.Driver: {Restores: profile.RestoresMissing}} }
+				staging, a := n.staging(), n.target("a")
+				n.mount(fuse(40, staging), fuse(40, a))
+				n.kill(40)
+				time.Sleep(supervisorTime - time.Millisecond)
+				n.want("a dead host")
+				if s := n.snapshot(); len(s.Stagings) > 0 || !s.StagingsPending {
+					t.Errorf("the stagings are %v, and pending is %v", s.Stagings, s.StagingsPending)
+				}
+				if unmounted {
+					n.mount(fuse(40, a))
+					n.want("a dead host fresh")
+					return
+				}
+				time.Sleep(time.Millisecond)
+				n.want("a dead host dead")
+			})
+		})
+	}
 }

@@ -29,6 +29,8 @@ type records struct {
 	// everything includes the host mounts that no pod has.
 	everything bool
 	questions  fault.Questions
+	// linkedTo has where a volume's links lead, unless that is its staging path. It is nil for no FUSE mount.
+	linkedTo   map[fault.Volume][]*conn
 	usedPoints map[mounts.Folder]string
 }
 
@@ -185,6 +187,10 @@ func (r *records) viewed(v view) {
 		r.suspectStagings(c)
 	}
 	r.doubtProfiles()
+	defer func() { r.view.restaged = nil }() // it holds for this survey alone
+	for volume, b := range r.stagings.broken {
+		b.Unrestored = b.Unrestored || r.heldByAnother(volume)
+	}
 	for _, volume := range v.emptyStagings {
 		// The connection has gone without a trace, before this agent could see it.
 		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: v.started, Noticed: v.started})

@@ -76,7 +76,7 @@ func (r *records) suspectStagings(c *conn) {
 func (r *records) suspect(volume fault.Volume, dead fault.Condition) {
 	s := &r.stagings
 	if s.broken[volume] == nil && volume.Handle != "" && (s.tracker.Stages(volume.Driver) || s.profileOf(volume.Driver).KeepsMount()) {
-		r.follow(fault.Staging{Volume: volume, Condition: dead})
+		r.follow(fault.Staging{Volume: volume, Condition: dead, Unrestored: r.heldByAnother(volume)})
 	}
 }
 

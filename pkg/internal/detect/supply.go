@@ -130,7 +130,9 @@ func (r *records) livePods(volume fault.Volume) (pods []fault.PodUID) {
 	return pods
 }
 
-// linksLeadNowhere reports whether the mount is gone to which a driver has linked its targets.
-func (r *records) linksLeadNowhere(c *conn, driver string) bool {
-	return c.wasLinked && !c.wasStaged && len(c.host) == 0 && r.successorOnHost(c) == nil && !r.stagings.profileOf(driver).RestoresMissing()
+// linkIsBroken reports whether a volume's targets are links to a mount that is dead or gone, and that publishing would not restore.
+// A dead one may be unmounted at any moment, and a new link would then lead to the node's disk.
+func (r *records) linkIsBroken(volume fault.Volume) bool {
+	broken := func(c *conn) bool { return c == nil || c.end != nil }
+	return slices.ContainsFunc(r.linkedTo[volume], broken) && !r.stagings.profileOf(volume.Driver).RestoresMissing()
 }

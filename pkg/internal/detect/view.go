@@ -27,6 +27,7 @@ type view struct {
 	vacated       []fault.Use                  // FUSE volumes that are on record but not mounted
 	plain         []fault.Use                  // those of them whose bare directory a container has
 	emptyStagings []fault.Volume
+	restaged      func(fault.Volume) bool // as in the survey's interest
 }
 
 // interest says what a survey should look for.
@@ -112,7 +113,7 @@ func (w *viewer) noteVacated(before, after *layout) {
 }
 
 func (w *viewer) read(l *layout, in interest) view {
-	v := view{sightings: map[uint64][]sighting{}}
+	v := view{sightings: map[uint64][]sighting{}, restaged: in.restaged}
 	for _, id := range in.gone {
 		v.sightings[id] = nil
 	}

@@ -14,6 +14,8 @@ type Snapshot struct {
 	// HostMounts has the state of each FUSE mount on the host that is not kubelet's, by path.
 	// One that no pod uses stays Unprobed until it is asked about.
 	HostMounts map[string]State
+	// BarePoints are the host's mount points that pods have used, and that have nothing mounted now.
+	BarePoints []string
 	Overlays   []Overlay
 	// Drivers has every CSI driver that has been seen to serve FUSE.
 	Drivers    map[string]Driver
@@ -44,12 +46,12 @@ type Supply string
 
 // The supplies.
 const (
-	SupplyUnknown Supply = ""          // not known yet, so nothing may be done
-	Fresh         Supply = "fresh"     // a working mount, as far as can be seen
-	DeadShared    Supply = "dead"      // the dead mount at the staging path, or at the host's path
-	Bare          Supply = "bare"      // that path with nothing mounted, on the node's disk
-	BareLink      Supply = "bare link" // a link to a driver's mount point that has nothing mounted, which no hold would mend
-	Retained      Supply = "retained"  // a dead mount that the driver keeps until the volume has left the node
+	SupplyUnknown Supply = ""            // not known yet, so nothing may be done
+	Fresh         Supply = "fresh"       // a working mount, as far as can be seen
+	DeadShared    Supply = "dead"        // the dead mount at the staging path, or at the host's path
+	Bare          Supply = "bare"        // that path with nothing mounted, on the node's disk
+	BrokenLink    Supply = "broken link" // a link to a driver's own mount point, which is dead or bare
+	Retained      Supply = "retained"    // a dead mount that the driver keeps until the volume has left the node
 )
 
 // Broken reports whether a new pod is known to get no working mount.
@@ -101,7 +103,8 @@ type Staging struct {
 	Supply Supply
 	// DriversOwn is set if the mount is the driver's and no staging mount. Path is then empty unless it is known.
 	DriversOwn bool
-	// Unrestored is set if the driver's profile promised new pods a mount, and one has waited in vain.
+	// Unrestored is set if the driver's profile is not believed for this volume: a new pod has waited
+	// in vain for its mount, or another agent has found it necessary to hold the node.
 	Unrestored bool
 	// Condition is that of the dead connection that is, or last was, mounted at Path.
 	Condition Condition

@@ -75,6 +75,12 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	if !h.seenSince(in.clearSince.Add(settleTime)) || h.awaitsFirstProbe(in.Pod) {
 		return false
 	}
+	// An unmount on the host takes the dead mount from a container that follows it, and repairs nothing.
+	if f, pod := in.Faults[0], h.Pods.Get(in.Pod.Key); isHostPath(f) && f.State == fault.Dead && pod != nil && !pod.Finished {
+		if !live.restores(in.Pod, in) && !h.pass.passed(in.clearSince.Add(startTime)) {
+			return false
+		}
+	}
 	ownFault := in.Faults[0].Where != fault.AtStaging
 	switch {
 	case !ownFault || !live.restores(in.Pod, in):

@@ -64,6 +64,9 @@ func (p *planner) decide(c *Case) Verdict {
 	if by := p.repairBy(pod, cause); by.After(cause.Noticed) && surveyed.Before(by) {
 		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
 	}
+	if point := p.barePointOf(pod); point != "" {
+		return Verdict{Action: Spare, Reason: HostPath, Detail: fmt.Sprintf("nothing is mounted at %.200q", point)}
+	}
 	if trouble, unread := p.unread[pod.Key]; unread {
 		return trouble.Verdict(LookingUp, p.Now)
 	}
@@ -93,7 +96,7 @@ func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
 		case f.State == fault.Missing && !p.justLanded(c.Pod, f):
 			return f, PlainDirectory
 		case f.State != fault.Dead && f.State != fault.Missing:
-		case onHost && f.Supply != fault.Fresh, f.Supply == fault.BareLink:
+		case onHost && f.Supply != fault.Fresh, f.Supply == fault.BrokenLink:
 			return f, HostPath
 		case onHost && !p.listed(c.Pod, f.HostPath, f.HostPoint):
 			unlisted = f

@@ -84,6 +84,17 @@ func pointAbove(path string, points []string) (innermost string) {
 	return innermost
 }
 
+// barePointOf is for a pod that may still work on a host mount which has since been unmounted. Its replacement would not.
+func (p *planner) barePointOf(pod *Pod) string {
+	uses := func(mount VolumeMount) bool { return mount.Propagation != ToHost }
+	for _, volume := range pod.Volumes {
+		if point := pointAbove(volume.Source.HostPath, p.Snapshot.BarePoints); point != "" && slices.ContainsFunc(volume.Mounts, uses) {
+			return point
+		}
+	}
+	return ""
+}
+
 // awaitHost is the verdict on a pod whose replacement would fail to start, or would write to the node's disk.
 func (p *planner) awaitHost(f fault.Fault) Verdict {
 	if f.Supply == fault.SupplyUnknown {

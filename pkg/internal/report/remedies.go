@@ -36,8 +36,8 @@ func hostRemedy(c policy.Case, node string) string {
 	restart := fmt.Sprintf(" Start the daemon again on node %s.", node)
 	for _, f := range c.Faults {
 		switch {
-		case f.Supply == fault.BareLink:
-			return " The driver's own mount is gone. Restart its daemon or, if publishing does that, set restores: missing in its driverSettings."
+		case f.Supply == fault.BrokenLink:
+			return " The pod's target is a link to the driver's own mount. Restart that daemon or, if publishing does so once the mount is gone, set restores: missing and holdUntil: lastUser in driverSettings."
 		case f.Kind != fault.HostPath:
 		case f.State == fault.Missing:
 			return fmt.Sprintf(" Copy out what lies beneath %.200q on node %s, see that the daemon has mounted there, and delete the pod.", f.HostPoint, node)

@@ -24,15 +24,16 @@ func TestDriversThatNeedNoTaint(t *testing.T) {
 		}
 	})
 	together(t, scenarios{
-		"publishing restores a missing staging mount": besideASparedPod(rig.LikeS3, "unit-unmounts,publish-restages"),
-		"publishing restores a dead staging mount":    besideASparedPod(rig.LikeCeph, "publish-remounts"),
-		"an unknown driver is seen to mount none":     besideASparedPod(rig.Unstaging, "stages-nothing"),
-		"a repair that is under way gets more time":   slowRepair,
-		"a pod that no repair reaches does not wait":  beyondRepair,
-		"peers of a repair get one decision":          peersOfARepair,
-		"a pod on a bare directory is reported":       neverSeenDriver,
-		"a link in the image does not hide a mount":   linkInTheImage,
-		"a target that is a link is healed":           linkToARepairedMount,
+		"publishing restores a missing staging mount":  besideASparedPod(rig.LikeS3, "unit-unmounts,publish-restages"),
+		"publishing restores a dead staging mount":     besideASparedPod(rig.LikeCeph, "publish-remounts"),
+		"an unknown driver is seen to mount none":      besideASparedPod(rig.Unstaging, "stages-nothing"),
+		"a repair that is under way gets more time":    slowRepair,
+		"a pod that no repair reaches does not wait":   beyondRepair,
+		"peers of a repair get one decision":           peersOfARepair(rig.LikeJuiceFS),
+		"so do those that the agent finds to be peers": peersOfARepair(rig.Repairing),
+		"a pod on a bare directory is reported":        neverSeenDriver,
+		"a link in the image does not hide a mount":    linkInTheImage,
+		"a target that is a link is healed":            linkToARepairedMount,
 	})
 }
 
@@ -78,8 +79,8 @@ func slowRepair(t *testing.T, s *rig.Scene) {
 
 func wantNoWait(t *testing.T, s *rig.Scene, pod rig.PodHistory, died time.Time) {
 	t.Helper()
-	if waited := s.DeleteAsked(pod).Sub(died); waited > 20*time.Second {
-		t.Errorf("pod %s was deleted after %v of its driver's 30 s", pod.Name, waited)
+	if waited := s.DeleteAsked(pod).Sub(died); waited > 18*time.Second {
+		t.Errorf("pod %s was deleted after %v, so it has waited for its driver", pod.Name, waited)
 	}
 }
 
@@ -93,22 +94,24 @@ func beyondRepair(t *testing.T, s *rig.Scene) {
 }
 
 // The repair reaches one pod, and would be lost when the other is unpublished.
-func peersOfARepair(t *testing.T, s *rig.Scene) {
-	volume := s.Volume(rig.LikeJuiceFS, "daemon", "shared", "quirks", "repairs-on-top", "delay", "1ms")
-	reached, cutOff := s.Deployment(1, rig.Using(rig.Claim(volume), propagated)), s.Deployment(1, rig.UsingClaim(volume))
-	old := slices.Concat(reached.AwaitWorking(nil, volume), cutOff.AwaitWorking(nil, volume))
-	died := s.Kill(t, s.Node, volume)
-	reached.AwaitWorking(old, volume)
-	cutOff.AwaitWorking(old, volume)
-	for _, pod := range old {
-		wantNoWait(t, s, pod, died)
-		owner := pod.OwnerReferences[0].UID
-		s.AwaitEvent(t, s.Namespace, owner, "FuseHealed")
-		if events := s.Events(t, s.Namespace, owner); len(events) != 2 {
-			t.Errorf("want one deletion and one outcome for pod %s, got %v", pod.Name, events)
+func peersOfARepair(driver string) func(*testing.T, *rig.Scene) {
+	return func(t *testing.T, s *rig.Scene) {
+		volume := s.Volume(driver, "daemon", "shared", "quirks", "repairs-on-top", "delay", "1ms")
+		reached, cutOff := s.Deployment(1, rig.Using(rig.Claim(volume), propagated)), s.Deployment(1, rig.UsingClaim(volume))
+		old := slices.Concat(reached.AwaitWorking(nil, volume), cutOff.AwaitWorking(nil, volume))
+		died := s.Kill(t, s.Node, volume)
+		reached.AwaitWorking(old, volume)
+		cutOff.AwaitWorking(old, volume)
+		for _, pod := range old {
+			wantNoWait(t, s, pod, died)
+			owner := pod.OwnerReferences[0].UID
+			s.AwaitEvent(t, s.Namespace, owner, "FuseHealed")
+			if events := s.Events(t, s.Namespace, owner); len(events) != 2 {
+				t.Errorf("want one deletion and one outcome for pod %s, got %v", pod.Name, events)
+			}
 		}
+		wantDeletes(t, s, 2)
 	}
-	wantDeletes(t, s, 2)
 }
 
 func neverSeenDriver(t *testing.T, s *rig.Scene) {

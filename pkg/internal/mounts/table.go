@@ -3,6 +3,7 @@ package mounts
 
 import (
 	"bytes"
+	"cmp"
 	"fmt"
 	"iter"
 	"os"
@@ -209,7 +210,7 @@ func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 	// The parser's strings are parts of whole lines, which should not be kept alive.
 	m := Mount{
 		Device:     deviceOf(info),
-		PeerGroup:  peerGroup(info),
+		PeerGroup:  group(info, "shared:"),
 		Type:       strings.Clone(info.FSType),
 		Path:       strings.Clone(info.Mountpoint),
 		Root:       strings.Clone(info.Root),
@@ -218,7 +219,8 @@ func (t *Table) describe(info *mountinfo.Info, entry string) Mount {
 	}
 	if below := t.byID[info.Parent]; below != nil {
 		if m.Covers = below.Mountpoint == info.Mountpoint; m.Covers {
-			m.Beneath = Bind{Folder{deviceOf(below), strings.Clone(below.Root)}, peerGroup(below)}
+			// In a pod, the agent has copies that follow the host's mounts. Their master is the host's peer group.
+			m.Beneath = Bind{Folder{deviceOf(below), strings.Clone(below.Root)}, cmp.Or(group(below, "shared:"), group(below, "master:"))}
 		}
 	}
 	// The bound is for a cycle of IDs, as in resolve.
@@ -239,14 +241,14 @@ func deviceOf(info *mountinfo.Info) fault.Device {
 	return fault.NewDevice(uint32(info.Major), uint32(info.Minor))
 }
 
-func peerGroup(info *mountinfo.Info) int {
-	_, rest, _ := strings.Cut(info.Optional, "shared:")
+func group(info *mountinfo.Info, tag string) int {
+	_, rest, _ := strings.Cut(info.Optional, tag)
 	digits, _, _ := strings.Cut(rest, " ")
 	if digits == "" {
 		return 0
 	}
-	group, _ := strconv.Atoi(digits)
-	return group
+	number, _ := strconv.Atoi(digits)
+	return number
 }
 
 // hiddenBy looks past earlier FUSE mounts at the same path.

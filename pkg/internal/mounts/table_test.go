@@ -9,7 +9,7 @@ import (
 )
 
 const table = `1 0 8:1 / / rw shared:1 - ext4 /dev/root rw
-2 1 0:40 / /covered rw - fuse a rw,allow_other
+2 1 0:40 / /covered rw master:7 - fuse a rw,allow_other
 3 2 0:41 / /covered rw - fuse.b b rw,user_id=7,group_id=8
 4 2 0:42 / /covered/below rw - fuse c rw,allow_other
 this line is nonsense
@@ -24,7 +24,7 @@ func onlyFUSE(fuse bool, _ string) bool { return fuse }
 func TestOnlyTopmostMountsAreVisible(t *testing.T) {
 	want := []Mount{
 		{Device: fault.NewDevice(0, 41), Type: "fuse.b", Path: "/covered", Root: "/", Entry: "/covered", Covers: true, Owner: &Owner{7, 8},
-			On: Folder{fault.NewDevice(8, 1), "/covered"}, Beneath: Bind{Folder: Folder{fault.NewDevice(0, 40), "/"}}},
+			On: Folder{fault.NewDevice(8, 1), "/covered"}, Beneath: Bind{Folder{fault.NewDevice(0, 40), "/"}, 7}},
 		{Device: fault.NewDevice(0, 45), Type: "fuseblk", Path: "/covered/a b\nc\xff", Root: "/sub", Entry: "/covered", Propagates: true,
 			On: Folder{fault.NewDevice(0, 41), "/a b\nc\xff"}},
 	}

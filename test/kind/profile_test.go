@@ -103,7 +103,9 @@ func peersOfARepair(driver string) func(*testing.T, *rig.Scene) {
 		reached.AwaitWorking(old, volume)
 		cutOff.AwaitWorking(old, volume)
 		for _, pod := range old {
-			wantNoWait(t, s, pod, died)
+			if driver == rig.LikeJuiceFS {
+				wantNoWait(t, s, pod, died)
+			}
 			owner := pod.OwnerReferences[0].UID
 			s.AwaitEvent(t, s.Namespace, owner, "FuseHealed")
 			if events := s.Events(t, s.Namespace, owner); len(events) != 2 {

@@ -25,8 +25,8 @@ func (p *planner) repairBy(pod *Pod, f fault.Fault) time.Time {
 
 // beyondRepair reports whether a driver's repair cannot get to one of a pod's containers. In doubt, it can.
 func (p *planner) beyondRepair(pod *Pod, f fault.Fault) bool {
-	onTop := p.Config.DriverSettings.Of(f.Volume.Driver).Reach == profile.Propagated ||
-		slices.ContainsFunc(p.Snapshot.Overlays, func(o fault.Overlay) bool { return o.ID == f.ID })
+	// A repair that is seen to go on top does not show this: the driver may enter the containers next.
+	onTop := p.Config.DriverSettings.Of(f.Volume.Driver).Reach == profile.Propagated
 	if !onTop || pod.Pending || f.Where == fault.AtStaging {
 		return false
 	}

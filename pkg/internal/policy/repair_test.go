@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 func TestHowLongAPodWaitsForItsDriver(t *testing.T) {
@@ -134,5 +135,19 @@ func TestPeersWithOtherFaults(t *testing.T) {
 		if strings.Join(replaced, " ") != c.replaced {
 			t.Errorf("%s: %q are replaced", name, replaced)
 		}
+	}
+}
+
+func TestARepairOnTopDoesNotEndTheWaitForADriverThatMayReachAll(t *testing.T) {
+	n := newNode(time.Second)
+	n.Config.DriverSettings["csi.juicefs.com"] = profile.Profile{Wait: time.Minute, Reach: profile.All}
+	n.peer("cut-off", Pod{Owner: set}, NoPropagation, false)
+	n.peer("repaired", Pod{Owner: set}, FromHost, true)
+	if work := n.Plan().Work; len(work) > 0 {
+		t.Errorf("during the wait, the work is %+v", work)
+	}
+	n.Snapshot.Surveyed = death.Add(time.Minute)
+	if work := n.Plan().Work; len(work) != 1 || len(work[0].Cases) != 2 {
+		t.Errorf("after the wait, the work is %+v", work)
 	}
 }

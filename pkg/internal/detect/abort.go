@@ -51,7 +51,7 @@ func (o *owner) abort(c *conn) error {
 // done so at its last unmount, which lets the daemon exit. A request that the daemon has read cannot be withdrawn.
 func (o *owner) releaseUnmounted() {
 	if o.opts.Everything {
-		return // that is for looking, and at mounts that have nothing to do with pods
+		return // check only looks, and probes mounts that have nothing to do with pods
 	}
 	unmounted := func(c *conn) bool {
 		return c.state == fault.Hung && c.probing && c.end == nil && c.site == nil && len(c.host) == 0

@@ -4,7 +4,6 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
@@ -203,7 +202,7 @@ func (r *records) addSighting(s *fault.Snapshot, c *conn, condition fault.Condit
 
 func (r *records) missing(use fault.Use, where fault.Where) fault.Fault {
 	var detail string
-	if _, listed := r.stagings.profiles().Find(use.Volume.Driver); !listed && r.stagings.tracker.Evidence(use.Volume.Driver) == drivers.NoFUSE {
+	if !knownToServeFUSE(use.Volume.Driver, r.stagings.profiles(), r.stagings.tracker) {
 		detail = "the agent has seen no FUSE mount of this driver"
 	}
 	return fault.Fault{Use: use, Condition: fault.Condition{State: fault.Missing, Detail: detail}, Where: where, Supply: r.supplyOf(use.Volume), KubeletMade: true}

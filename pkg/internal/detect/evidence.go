@@ -69,3 +69,9 @@ func (r *records) doubtProfiles() {
 		}
 	}
 }
+
+// knownToServeFUSE reports whether a driver has a profile, or has been seen with a FUSE mount.
+func knownToServeFUSE(driver string, profiles profile.Table, tracker *drivers.Tracker) bool {
+	_, listed := profiles.Find(driver)
+	return listed || tracker.Evidence(driver) != drivers.NoFUSE
+}

@@ -162,8 +162,7 @@ func (w *viewer) readRecords(v *view, l *layout, in interest) {
 	for _, use := range w.dir.CSIUses() {
 		v.records[use.Pod] = append(v.records[use.Pod], use)
 		// An earlier agent may have seen the mount go.
-		_, listed := w.profiles().Find(use.Volume.Driver)
-		isFUSE := listed || in.stagings[use.Volume] || w.tracker.Evidence(use.Volume.Driver) != drivers.NoFUSE
+		isFUSE := in.stagings[use.Volume] || knownToServeFUSE(use.Volume.Driver, w.profiles(), w.tracker)
 		if isFUSE && !l.occupied(use.Path) && !w.isLink(use.Path) {
 			w.vacated[use.Path] = use
 		}

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/profile"
@@ -52,7 +51,7 @@ func (p *planner) casesOn(connection uint64) (cases []*Case) {
 			cases = append(cases, c)
 		}
 	}
-	slices.SortFunc(cases, func(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) })
+	slices.SortFunc(cases, byPodName)
 	return cases
 }
 
@@ -124,8 +123,7 @@ func (p *planner) driverRenews(conn *fault.Connection) bool {
 
 // ifDead plans for a node on which a connection has died, and every wait has run out.
 func (p *planner) ifDead(conn *fault.Connection) *planner {
-	cfg, snapshot := *p.Config, *p.Snapshot
-	cfg.AbortHungAfter = 0
+	snapshot := *p.Snapshot
 	snapshot.Surveyed = p.Now.Add(longAfter)
 	dead := conn.Condition
 	dead.State = fault.Dead
@@ -137,7 +135,7 @@ func (p *planner) ifDead(conn *fault.Connection) *planner {
 	}
 	for _, use := range conn.Uses {
 		s := fault.Staging{Volume: use.Volume, Condition: dead, Pods: append(snapshot.Stagings[use.Volume].Pods, use.Pod)}
-		switch driver := cfg.DriverSettings.Of(use.Volume.Driver); {
+		switch driver := p.Config.DriverSettings.Of(use.Volume.Driver); {
 		case slices.Contains(conn.Staged, use.Volume) && driver.Restores != profile.RestoresDead:
 			s.Supply = fault.DeadShared
 		case driver.KeepsMount():
@@ -148,7 +146,7 @@ func (p *planner) ifDead(conn *fault.Connection) *planner {
 		snapshot.Stagings[use.Volume] = s
 	}
 	situation := p.Situation
-	situation.Config, situation.Snapshot = &cfg, &snapshot
+	situation.Snapshot = &snapshot
 	after := newPlanner(situation)
 	after.plan.Claims, after.plan.Jobs = p.plan.Claims, p.plan.Jobs
 	after.decideAll()

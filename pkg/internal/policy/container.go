@@ -61,18 +61,18 @@ func (p *planner) sourceOf(pod *Pod, volume PodVolume) Answer[Source] {
 	return p.claim(Claim{pod.Namespace, volume.Claim})
 }
 
-// volumeNamed finds a volume by the name that kubelet gives its folder. It is not Known if the pod has no such volume.
-func (p *planner) volumeNamed(pod *Pod, name string) (found Answer[PodVolume]) {
+// volumeNamed finds a volume by the name that kubelet gives its folder. It is zero until a claim has been read that leads to it.
+func (p *planner) volumeNamed(pod *Pod, name string) PodVolume {
 	if i := slices.IndexFunc(pod.Volumes, func(v PodVolume) bool { return v.Claim == "" && v.Source.Name == name }); i >= 0 {
-		return Answer[PodVolume]{Value: pod.Volumes[i], Known: true}
+		return pod.Volumes[i]
 	}
 	for _, volume := range pod.Volumes {
 		if source := p.sourceOf(pod, volume); source.Known && source.Value.Name == name {
 			volume.Source = source.Value
-			return Answer[PodVolume]{Value: volume, Known: true}
+			return volume
 		}
 	}
-	return found
+	return PodVolume{}
 }
 
 // nameMisplaced is for a mount at a path that the spec does not have. Runtimes follow links in

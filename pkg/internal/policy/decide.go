@@ -3,6 +3,7 @@ package policy
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
@@ -30,6 +31,8 @@ type Case struct {
 	Stagings []fault.Staging
 	Verdict  Verdict
 }
+
+func byPodName(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) }
 
 // Curable reports whether a driver could give a new pod something better than this fault.
 func Curable(f fault.Fault) bool { return f.State == fault.Dead && f.Kind != fault.HostPath }

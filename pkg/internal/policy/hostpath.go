@@ -38,7 +38,7 @@ func (p *planner) listed(pod *Pod, paths ...string) bool {
 // findHostSupply works out what a new pod would get for a hostPath or local volume.
 func (p *planner) findHostSupply(pod *Pod, f *fault.Fault) {
 	if f.HostPath == "" {
-		if volume := p.volumeNamed(pod, f.Name).Value; len(volume.Mounts) > 0 && volume.Source.HostPath != "" {
+		if volume := p.volumeNamed(pod, f.Name); len(volume.Mounts) > 0 && volume.Source.HostPath != "" {
 			f.HostPath = path.Join(volume.Source.HostPath, volume.Mounts[0].SubPath)
 		}
 	}

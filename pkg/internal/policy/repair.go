@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -31,7 +30,7 @@ func (p *planner) beyondRepair(pod *Pod, f fault.Fault) bool {
 		return false
 	}
 	cutOff := func(mount VolumeMount) bool { return mount.Propagation == NoPropagation && !mount.DuringInit }
-	return slices.ContainsFunc(p.volumeNamed(pod, f.Name).Value.Mounts, cutOff)
+	return slices.ContainsFunc(p.volumeNamed(pod, f.Name).Mounts, cutOff)
 }
 
 // peers are the users of a dead connection that is repaired by mounting on top. When one of
@@ -79,7 +78,7 @@ func (p *planner) findPeers() (found []peers) {
 
 // judgePeers makes one decision for all. It returns the pods that are to be deleted together.
 func (p *planner) judgePeers(all peers) (together []*Case) {
-	cases := slices.SortedFunc(maps.Values(all), func(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) })
+	cases := slices.SortedFunc(maps.Values(all), byPodName)
 	// A user of a staged volume may yet be held up with its restage.
 	going := func(c *Case) bool {
 		return c.Verdict.Action == Delete && len(c.Stagings) == 0 || c.Pod.Terminating() && p.Removed(c.Pod.Key)

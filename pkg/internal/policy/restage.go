@@ -56,10 +56,16 @@ func (p *planner) planStagedVolumes() {
 // mayHealWithoutHold is for a mount that a driver keeps, where no hold can begin. There is no bare
 // directory for a replacement to land on, and some drivers mount again if only the daemon has died.
 func (p *planner) mayHealWithoutHold(g *group) bool {
-	return g.stage == NotBegun && !slices.ContainsFunc(g.volumes, func(r *StagedVolume) bool {
-		restores := p.Config.DriverSettings.Of(r.Volume.Driver).Restores == profile.RestoresDead
-		return !r.DriversOwn || !restores && p.Config.Restage
-	})
+	for _, r := range g.volumes {
+		mayMountAgain := p.Config.DriverSettings.Of(r.Volume.Driver).Restores == profile.RestoresDead
+		if !r.DriversOwn {
+			return false
+		}
+		if p.Config.Restage && !mayMountAgain {
+			return false
+		}
+	}
+	return g.stage == NotBegun
 }
 
 // dissolve leaves each of a group's users to be judged by itself.

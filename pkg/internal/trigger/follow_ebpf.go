@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 )
 
@@ -50,6 +51,17 @@ func (k *Keeper) teardownSource(ebpf *EBPF) (source, error) {
 }
 
 func testEBPF(ebpf *EBPF) error {
+	return testHook(ebpf, func(ended fault.Device) error {
+		for {
+			if teardown, err := ebpf.Next(); err != nil || teardown.Device == ended {
+				return err
+			}
+		}
+	})
+}
+
+// testHook ends a throwaway connection, and gives await selfTestTimeout to hear of that.
+func testHook(ebpf *EBPF, await func(ended fault.Device) error) error {
 	throwaway, err := probe.NewThrowaway()
 	if err != nil {
 		return err
@@ -57,15 +69,10 @@ func testEBPF(ebpf *EBPF) error {
 	defer throwaway.Close()
 	throwaway.End()
 	timeout := time.AfterFunc(selfTestTimeout, ebpf.Interrupt)
-	for {
-		teardown, err := ebpf.Next()
-		if err != nil {
-			return errSilent
-		}
-		if teardown.Device == throwaway.Device && timeout.Stop() {
-			return nil
-		}
+	if err := await(throwaway.Device); !timeout.Stop() || err != nil {
+		return errSilent
 	}
+	return nil
 }
 
 func (k *Keeper) followEBPF(ctx context.Context, ebpf *EBPF) error {

@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
@@ -27,17 +26,7 @@ func (k *Keeper) hintSource(ebpf *EBPF) (source, error) {
 
 // testHints accepts another connection's hint too, which shows just as well that the hook fires.
 func testHints(ebpf *EBPF) error {
-	throwaway, err := probe.NewThrowaway()
-	if err != nil {
-		return err
-	}
-	defer throwaway.Close()
-	throwaway.End()
-	timeout := time.AfterFunc(selfTestTimeout, ebpf.Interrupt)
-	if err := ebpf.NextHints(); !timeout.Stop() || err != nil {
-		return errSilent
-	}
-	return nil
+	return testHook(ebpf, func(fault.Device) error { return ebpf.NextHints() })
 }
 
 func (k *Keeper) followHints(ctx context.Context, next func() error) error {

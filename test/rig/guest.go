@@ -57,7 +57,9 @@ func RunInGuest(t T, kernel string, args ...string) string {
 	image, modules := kernelFiles(t, kernel)
 	// On a loaded machine, x86's check of its timer at boot fails, and the kernel panics.
 	options := "console=" + m.console + " loglevel=1 panic=-1 mitigations=off no_timer_check"
-	command := append(m.qemu, "-accel", "tcg", "-smp", "2", "-m", "1536", "-no-reboot",
+	// With a thread for each processor, QEMU 7 can keep its translation of a breakpoint that the kernel
+	// has set for a moment to patch its own code. The kernel then panics on a breakpoint that is not there.
+	command := append(m.qemu, "-accel", "tcg,thread=single", "-smp", "2", "-m", "1536", "-no-reboot",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-nic", "user,model=virtio-net-pci,ipv6=off",
 		"-kernel", image, "-initrd", packInitramfs(t, m.arch, modules, args), "-append", options)
 	guest := Start(t, command...)

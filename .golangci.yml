@@ -21,9 +21,11 @@ linters:
           allow:
             - $gostd
             - github.com/cilium/ebpf
+            - github.com/container-storage-interface/spec
             - github.com/moby/sys/mountinfo
             - golang.org/x/sys/unix
-            - google.golang.org/protobuf/encoding/protowire
+            - google.golang.org/grpc
+            - k8s.io/kubelet/pkg/apis/pluginregistration # a gRPC service, and nothing of the cluster's
             - github.com/fusewatch/fusewatch/pkg/internal/drivers
             - github.com/fusewatch/fusewatch/pkg/internal/fault
             - github.com/fusewatch/fusewatch/pkg/internal/kubelet
@@ -70,11 +72,9 @@ linters:
           files: ["**/pkg/**/*.go", "**/cmd/**/*.go", "!$test"]
           deny:
             - {pkg: github.com/fusewatch/fusewatch/test, desc: test only}
-            - {pkg: github.com/container-storage-interface, desc: test only}
             - {pkg: github.com/google/go-containerregistry, desc: test only}
             - {pkg: github.com/hanwen, desc: test only}
             - {pkg: go.uber.org/goleak, desc: test only}
-            - {pkg: google.golang.org/grpc, desc: test only}
             - {pkg: sigs.k8s.io/kind, desc: test only}
             - {pkg: k8s.io/client-go/kubernetes, desc: it links every API group; use pods.NewClient}
         the-checker-is-independent:

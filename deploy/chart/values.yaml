@@ -12,10 +12,15 @@ imagePullSecrets: []
 kubeletDir: /var/lib/kubelet
 
 # The configuration file; see docs/configuration.md. Agents reload it without a
-# restart. RBAC follows method, restage and ownerKinds.
+# restart. RBAC follows method, restage, repair and ownerKinds.
 config:
   version: 1
   dryRun: false
+
+# The Secrets that agents may read in order to remount a volume, if config.repair is on.
+# Every node's agent can then read them, whether or not its node uses the volume.
+#   - {namespace: kube-system, name: csi-s3-secret}
+repairSecrets: []
 
 triggers: [ebpf, fanotify]
 scanInterval: 5s

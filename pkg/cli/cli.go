@@ -56,7 +56,7 @@ func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io
 	case len(args) == 1 && args[0] == probe.HelperCommand:
 		probe.Serve(stdin, stdout)
 	case len(args) == 1 && args[0] == hostmount.HelperCommand:
-		err = hostmount.Serve(stdin, stdout)
+		err = hostmount.Serve(ctx, stdin, stdout)
 	case quobyte.Invoked(args):
 		err = runQuobyte(ctx, args, stdout, stderr)
 	default:

@@ -106,9 +106,10 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	}
 	tuneRuntime()
 	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(api.events, node, log)
+	changer := hostmount.Changer{Dir: a.detection.KubeletDir}
 	healer := heal.New(heal.Options{
 		Faults: detector, Connections: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
-		Mounts: hostmount.Changer{Dir: a.detection.KubeletDir}, Log: log, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
+		Mounts: changer, Repairs: changer, Log: log, Node: node, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
 	})
 	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,
 		"dryRun", a.config.Current().DryRun, "address", addressOf(listener))

@@ -1,6 +1,7 @@
 {{- $config := .Values.config -}}
 {{- $evict := eq (dig "method" "delete" $config) "evict" -}}
 {{- $kinds := dig "ownerKinds" (list "Job") $config -}}
+{{- $repair := ne (dig "repair" "never" $config) "never" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -29,6 +30,10 @@ rules:
   {{- if dig "restage" true $config }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, watch, patch]}
   {{- end }}
+  {{- if $repair }}
+  - {apiGroups: [""], resources: [pods], verbs: [get]}
+  - {apiGroups: [storage.k8s.io], resources: [csidrivers, volumeattachments], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -37,3 +42,32 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "fusewatch.name" . }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "fusewatch.name" . }}, namespace: {{ .Release.Namespace }}}
+{{- $secrets := dict }}
+{{- range ternary (.Values.repairSecrets | default list) list $repair }}
+{{- $_ := set $secrets .namespace (append (get $secrets .namespace | default list) .name) }}
+{{- end }}
+{{- /* Releases in two namespaces may have one name, and list Secrets of a third. */}}
+{{- $role := printf "%s:%s:repair" .Release.Namespace (include "fusewatch.name" .) }}
+{{- range $namespace, $names := $secrets }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: {{ $namespace | quote }}
+  name: {{ $role | quote }}
+  labels:
+    {{- include "fusewatch.labels" $ | nindent 4 }}
+rules:
+  - {apiGroups: [""], resources: [secrets], resourceNames: {{ $names | uniq | toJson }}, verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: {{ $namespace | quote }}
+  name: {{ $role | quote }}
+  labels:
+    {{- include "fusewatch.labels" $ | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role | quote }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "fusewatch.name" $ }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}

@@ -20,10 +20,21 @@ const (
 	Evict  Method = "evict"
 )
 
+// Repair says which pods are repaired in place.
+type Repair string
+
+// The repair settings.
+const (
+	RepairNever    Repair = "never"
+	RepairFallback Repair = "fallback" // those that cannot be replaced
+	RepairFirst    Repair = "first"    // all, and they are replaced if that fails
+)
+
 // Config is one version of the configuration. It is never changed once loaded.
 type Config struct {
 	DryRun          bool
 	Method          Method
+	Repair          Repair
 	MaxGracePeriod  time.Duration // zero for no cap
 	AbortHungAfter  time.Duration // zero for never
 	Restage         bool
@@ -52,6 +63,7 @@ var JobKind = schema.GroupKind{Group: "batch", Kind: "Job"}
 func Default() *Config {
 	return &Config{
 		Method:          Delete,
+		Repair:          RepairNever,
 		Restage:         true,
 		ClearDeadMounts: true,
 		PodSelector:     labels.Everything(),

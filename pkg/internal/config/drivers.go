@@ -33,17 +33,19 @@ func (c *Config) parseDriverSettings(v value) error {
 
 func parseProfile(p profile.Profile, v value) (profile.Profile, error) {
 	var hold *bool
+	remount := !p.NoRemount
 	err := v.fields(keys{
 		"wait":      duration(&p.Wait, 0),
 		"reach":     choice(&p.Reach, profile.All, profile.Propagated),
 		"restores":  choice(&p.Restores, profile.RestoresNothing, profile.RestoresMissing, profile.RestoresDead),
 		"holdUntil": choice(&p.HoldUntil, profile.Nothing, profile.Unstage, profile.LastUser, profile.Detach),
+		"remount":   boolean(&remount),
 		"hold": func(v value) error {
 			hold = new(bool)
 			return boolean(hold)(v)
 		},
 	})
-	if hold == nil {
+	if p.NoRemount = !remount; hold == nil {
 		return p, err
 	}
 	// "hold" outranks the other keys either way.

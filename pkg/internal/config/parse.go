@@ -68,6 +68,7 @@ func (c *Config) keys() keys {
 		"hostPaths":       c.parseHostPaths,
 		"abortHungAfter":  duration(&c.AbortHungAfter, time.Second),
 		"method":          choice(&c.Method, Delete, Evict),
+		"repair":          choice(&c.Repair, RepairNever, RepairFallback, RepairFirst),
 		"podSelector": func(v value) (err error) {
 			if c.PodSelector, err = labels.Parse(v.node.Value); err != nil || v.node.Kind != yaml.ScalarNode {
 				return v.want(`a label selector in one string, such as "tier=web,!batch"`)

@@ -1,5 +1,5 @@
 // Package drivers knows the node's CSI drivers: which serve FUSE, which stage, and which are up.
-// It makes only read-only calls that kubelet makes too.
+// Tracker makes only read-only calls that kubelet makes too. Plugin has the calls of a remount.
 package drivers
 
 import (
@@ -142,7 +142,7 @@ func (t *Tracker) Status(name string) fault.Driver {
 	d := *t.driver(name)
 	t.mu.Unlock()
 	registrar := cmp.Or(d.registrar, t.dir.ConventionalSocket(name))
-	status := fault.Driver{State: fault.DriverUp, Started: made(cmp.Or(d.endpoint, registrar)), Answered: d.plugin.answered}
+	status := fault.Driver{State: fault.DriverUp, Started: made(cmp.Or(d.endpoint, registrar)), Answered: d.plugin.answered, Endpoint: d.endpoint}
 	switch {
 	case d.registrar == "" && status.Started.IsZero():
 		status.State = fault.DriverUnseen

@@ -161,6 +161,7 @@ type Driver struct {
 	State    DriverState
 	Started  time.Time // when its socket was made
 	Answered time.Time // when the last call that it answered was sent
+	Endpoint string    // its plugin's socket, if that is known and within the agent's reach
 }
 
 // MountAction is a change to the host's mounts.

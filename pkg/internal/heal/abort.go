@@ -20,8 +20,8 @@ func (h *Healer) gateAbort(hang *policy.Hang) (verdict policy.Verdict, shut bool
 		if verdict, shut := h.work.breaker.shut(h.roundOfVolume(v), now); shut {
 			return verdict, true
 		}
-		if v.Verdict.Until.Sub(now) > h.Holder.Budget() {
-			return policy.Verdict{Action: policy.Spare, Reason: policy.BudgetSpent, Until: now.Add(budgetPause)}, true
+		if verdict, shut := h.overBudget(v.Verdict.Until.Sub(now)); shut {
+			return verdict, true
 		}
 	}
 	if trouble := h.pass.taint.Trouble; len(hang.Volumes) > 0 && !trouble.Since.IsZero() {

@@ -3,6 +3,7 @@ package heal
 import (
 	"context"
 	"slices"
+	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
@@ -28,12 +29,20 @@ func (p *pass) holdUp(w policy.Work, verdict policy.Verdict) {
 	if w.Kind == policy.Abort && verdict.Action != policy.Wait {
 		cases = w.Hang.Cases
 	}
+	// A look for processes that keep a dead mount is no reason to hold up the pod's deletion.
+	if w.Repair != nil {
+		for _, user := range w.Repair.Users {
+			if user.Verdict.Action == policy.Mend {
+				cases = append(cases, user.Case)
+			}
+		}
+	}
 	for _, c := range cases {
 		p.holdups[c.Pod.Key] = verdict
 	}
 }
 
-// gate is the one way to a deletion, a taint, a clear or an abort. Work that has begun is asked only about a pause.
+// gate is the one way to a deletion, a taint, a clear, an abort or a repair. Work that has begun is asked only about a pause.
 func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
 	if h.paused() {
 		return h.pauseVerdict(w.Kind), true
@@ -47,9 +56,18 @@ func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
 		if waiting := slices.DeleteFunc(slices.Clone(w.Volumes), h.holding); len(waiting) > 0 {
 			return h.gateHold(w, waiting)
 		}
-	case policy.TearDown:
+	case policy.Remount:
+		if w.Repair.Taints && h.work.remounts[w.Repair.Volume] == nil {
+			return h.overBudget(remountHold)
+		}
+	case policy.TearDown, policy.Reattach:
 	}
 	return policy.Verdict{}, false
+}
+
+// overBudget reports whether a hold of some length would keep the node tainted for too long.
+func (h *Healer) overBudget(length time.Duration) (policy.Verdict, bool) {
+	return policy.Verdict{Action: policy.Spare, Reason: policy.BudgetSpent, Until: h.pass.Now.Add(budgetPause)}, length > h.Holder.Budget()
 }
 
 // gateReplace lets peers go only if all of them can.
@@ -100,6 +118,10 @@ func (h *Healer) pauseVerdict(kind policy.WorkKind) policy.Verdict {
 		verdict.Detail = removal + " with the staged volume's other users, while the node was held"
 	case policy.Abort:
 		verdict.Detail = "its connection would have been aborted, and then " + removal
+	case policy.Remount:
+		verdict.Detail = "its driver would have been asked to mount the volume again, for a repair in place"
+	case policy.Reattach:
+		verdict.Detail = "the host's live mount would have been swapped into its containers"
 	case policy.TearDown:
 	}
 	return verdict
@@ -113,11 +135,12 @@ func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdic
 		if verdict, shut := h.work.breaker.shut(h.roundOfVolume(v), now); shut {
 			return verdict, true
 		}
-		switch deadline := h.deadlineOf(v, w); {
-		case !deadline.After(now):
+		left := h.deadlineOf(v, w).Sub(now)
+		if left <= 0 {
 			return wait, true // it is another agent's hold, and has run out
-		case deadline.Sub(now) > h.Holder.Budget():
-			return policy.Verdict{Action: policy.Spare, Reason: policy.BudgetSpent, Until: now.Add(budgetPause)}, true
+		}
+		if verdict, shut := h.overBudget(left); shut {
+			return verdict, true
 		}
 	}
 	// A list of pods that is out of date could hide a user.

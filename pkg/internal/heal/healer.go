@@ -48,6 +48,7 @@ type Pods interface {
 type Options struct {
 	Faults      Faults
 	Mounts      Mounts
+	Repairs     Repairs
 	Connections Connections
 	Pods        Pods
 	Config      *config.Source
@@ -55,6 +56,7 @@ type Options struct {
 	Holder      *hold.Holder
 	Reporter    *report.Reporter
 	Log         *slog.Logger
+	Node        string
 	// Parallel is how many deletions may be under way at once.
 	Parallel int
 	// WholeNode is set if Pods knows every pod of the node, the healthy ones too. Following a deletion up needs that.
@@ -81,6 +83,9 @@ type work struct {
 	teardowns map[fault.PodUID]*teardown
 	removals  map[fault.PodUID]*removal
 	aborts    map[uint64]*abort
+	remounts  map[fault.Volume]*remount
+	repairs   map[fault.PodUID]*repair
+	seals     seals
 	breaker   breaker
 	// stopping is set once the agent is being uninstalled.
 	stopping bool
@@ -103,7 +108,7 @@ func New(opts Options) *Healer {
 		requests: requests{results: make(chan func(), opts.Parallel)},
 		work: work{
 			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{},
-			aborts: map[uint64]*abort{}, breaker: breaker{},
+			aborts: map[uint64]*abort{}, remounts: map[fault.Volume]*remount{}, repairs: map[fault.PodUID]*repair{}, breaker: breaker{},
 		},
 		cases: cases{incidents: map[fault.PodUID]*incident{}, counted: map[uint64]bool{}, unhealthy: map[fault.PodUID]time.Time{}},
 	}
@@ -176,6 +181,7 @@ func (h *Healer) makePlan() {
 	h.pass = pass{Situation: situation, taint: taint, holdups: map[fault.PodUID]policy.Verdict{}}
 	h.followForeignTaint()
 	h.pass.Progress = h.progress()
+	h.pass.Repairs, h.pass.Remounting = h.repairProgress()
 	h.pass.plan = h.pass.Plan()
 	h.lookUp()
 }
@@ -200,10 +206,14 @@ func (p *pass) departed(next policy.Situation) map[fault.PodUID]*policy.Pod {
 func (h *Healer) act() {
 	admitted := h.admit()
 	h.advanceRestages(admitted)
+	h.advanceRemounts(admitted)
 	h.steerTaint()
 	h.removePods(admitted)
+	h.reattachPods(admitted)
+	h.noteHoldups()
 	h.advanceTeardowns(admitted)
 	h.abortConnections(admitted)
+	h.liftSeals()
 	h.tell()
 	h.followUp()
 	h.awaitChanges()

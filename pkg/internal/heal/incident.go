@@ -96,12 +96,13 @@ func (h *Healer) tellVerdict(in *incident) {
 	if verdict.Action == policy.Delete {
 		return
 	}
-	if verdict.Action == policy.Wait {
+	if verdict.Action == policy.Wait || verdict.Action == policy.Mend {
 		if _, told := in.told[about]; !told {
 			in.told[about] = telling{}
 			h.Reporter.Waiting(in.Case)
 		}
-		if !h.waitedTooLong(in) {
+		// A repair that is tried again for a spared pod is no news.
+		if !h.waitedTooLong(in) || verdict.Reason == policy.Repairing && in.outcome != "" {
 			return
 		}
 		about.action = policy.Spare
@@ -113,6 +114,10 @@ func (h *Healer) tellVerdict(in *incident) {
 	}
 	// Only the pods in the way are worth another Event. Other particulars, such as an error's text, change all the time.
 	renew := verdict.Reason == policy.UserInTheWay && verdict.Detail != last.detail && p.passed(last.at.Add(renewalPause))
+	// So is a process that keeps a pod from being repaired.
+	if progress := p.Repairs[in.Pod.Key]; progress.Stage == policy.Lingering && last.at.Before(progress.Since) {
+		renew = true
+	}
 	if told && !renew {
 		return
 	}
@@ -163,6 +168,7 @@ func (h *Healer) followUp() {
 		if h.follow(in, live, affected) {
 			delete(all.incidents, key)
 			delete(h.work.removals, key)
+			h.forgetIncident(key)
 		}
 	}
 	h.Reporter.Metrics.SetAffected(affected)
@@ -194,7 +200,7 @@ func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) 
 	case r != nil && r.running:
 	case leaving:
 		return true // someone else has deleted it
-	case h.pass.plan.Cases[key] == nil && !h.removalPending(pod):
+	case h.pass.plan.Cases[key] == nil && !h.removalPending(pod) && !h.repairUnderWay(key):
 		over = h.awaitRepair(in, live)
 	}
 	if !over {

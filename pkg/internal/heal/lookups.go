@@ -21,13 +21,18 @@ type requests struct {
 
 // start runs do with a deadline, and then done on the healer's goroutine.
 func (r *requests) start(do func(context.Context) error, done func(error)) {
+	r.startWithin(requestTimeout, do, done)
+}
+
+func (r *requests) startWithin(timeout time.Duration, do func(context.Context) error, done func(error)) context.CancelFunc {
 	r.inFlight++
+	ctx, cancel := context.WithTimeout(r.ctx, timeout)
 	go func() {
-		ctx, cancel := context.WithTimeout(r.ctx, requestTimeout)
 		defer cancel()
 		err := do(ctx)
 		r.results <- func() { done(err) }
 	}()
+	return cancel
 }
 
 func (r *requests) take(result func()) {

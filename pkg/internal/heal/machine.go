@@ -25,6 +25,11 @@ const (
 	retrying   phase = "retrying"   // kubelet tries again on the empty path
 	plugging   phase = "plugging"   // the empty path is covered
 
+	// A remount, which also has tainting and plugging.
+	reading  phase = "reading"  // kubelet's requests are built from the API server's objects
+	calling  phase = "calling"  // the helper has the driver mount the volume
+	checking phase = "checking" // until the snapshot shows the result
+
 	// A teardown.
 	plugged    phase = "plugged"    // kubelet tries again, with something to unmount
 	unplugging phase = "unplugging" // the driver has not taken the plug, which must not stay

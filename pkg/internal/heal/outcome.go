@@ -75,6 +75,10 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	if !h.seenSince(in.clearSince.Add(settleTime)) || h.awaitsFirstProbe(in.Pod) {
 		return false
 	}
+	if r := h.work.repairs[in.Pod.Key]; r != nil && r.Stage == policy.Unrepaired && r.verified.After(in.opened) {
+		h.end(in, report.RepairedInPlace, r.verified, "it was repaired in place, and its containers have a live mount; what the old daemon had not written is lost")
+		return true
+	}
 	// An unmount on the host takes the dead mount from a container that follows it, and repairs nothing.
 	if f, pod := in.Faults[0], h.Pods.Get(in.Pod.Key); isHostPath(f) && f.State == fault.Dead && pod != nil && !pod.Finished {
 		if !live.restores(in.Pod, in) && !h.pass.passed(in.clearSince.Add(startTime)) {

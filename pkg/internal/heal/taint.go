@@ -65,6 +65,12 @@ func (h *Healer) steerTaint() {
 		}
 		leave = leave || r.phase == plugging || h.mayBeHeldByAnother(r)
 	}
+	for volume, m := range h.work.remounts {
+		if !m.taintAsked.IsZero() {
+			need.Volumes = append(need.Volumes, volume)
+			need.Began, need.Until = policy.Latest(need.Began, m.taintAsked), policy.Latest(need.Until, m.taintAsked.Add(remountHold))
+		}
+	}
 	switch {
 	case len(need.Volumes) > 0:
 		h.seenSince(h.pass.taint.Lost)
@@ -121,7 +127,9 @@ func (h *Healer) foreignRemovalMayArrive(r *restage) bool {
 func (h *Healer) handOver(ctx context.Context) {
 	self := h.Pods.Get(h.Self)
 	tainted := func() bool {
-		return h.Holder.Status().On() || slices.ContainsFunc(slices.Collect(maps.Values(h.work.restages)), func(r *restage) bool { return r.phase == tainting })
+		return h.Holder.Status().On() ||
+			slices.ContainsFunc(slices.Collect(maps.Values(h.work.restages)), func(r *restage) bool { return r.phase == tainting }) ||
+			slices.ContainsFunc(slices.Collect(maps.Values(h.work.remounts)), func(m *remount) bool { return m.phase == tainting })
 	}
 	if !h.WholeNode || h.Self == "" || self == nil || !tainted() {
 		return

@@ -54,6 +54,28 @@ const (
 	budgetPause = 10 * time.Second
 )
 
+// Repairs in place.
+const (
+	// A remount gets taintTime for the taint, and remountTime for all of its calls. Some drivers start a pod in one.
+	taintTime   = 10 * time.Second
+	remountTime = 45 * time.Second
+	// remountHold is the longest that a remount may keep the node tainted.
+	remountHold = taintTime + remountTime + clearTime
+	// A pod that has not been reattached this long after its remount goes by what the mount tables show.
+	remountedTime = 30 * time.Second
+	// Failures that may pass count as one that does not after repairPatience.
+	repairPatience = 20 * time.Second
+	// A process that keeps a dead mount is looked for again after holderPoll, and then less often.
+	holderPoll = 500 * time.Millisecond
+	// After promptRemounts whose daemons have not lasted for stableTime, the pause doubles between the other two.
+	promptRemounts                      = 5
+	firstRemountPause, lastRemountPause = time.Second, time.Minute
+	// maxHelpers bounds the remounts, and the reattaches, that run at once. Each is a process within the agent's memory limit.
+	maxHelpers = 6
+	// A seal is worth a warning after this many attempts, which take longer than another agent's remount.
+	unsealWarning = 20
+)
+
 // Back-off.
 const (
 	promptRounds = 3

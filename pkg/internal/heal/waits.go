@@ -19,6 +19,9 @@ func (p *pass) wakeAt(t time.Time) {
 	}
 }
 
+// soon asks for another pass, for which this one has changed the situation.
+func (p *pass) soon() { p.wakeAt(p.Now.Add(time.Millisecond)) }
+
 // passed reports whether t has come, and asks for a pass then if it has not.
 func (p *pass) passed(t time.Time) bool {
 	p.wakeAt(t)

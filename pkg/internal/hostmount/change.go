@@ -2,10 +2,12 @@ package hostmount
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -22,16 +24,14 @@ const ownTable = "/proc/thread-self/mountinfo"
 var errNotNeeded = errors.New("nothing to do")
 
 // apply checks everything again for itself: the agent's decision is some milliseconds old.
-func apply(change fault.MountChange) error {
+func apply(ctx context.Context, change fault.MountChange) error {
 	switch change.Action {
 	case fault.Clear:
 		return detach(change.Path, change.Device)
 	case fault.PlugStaging:
-		return plug(change.Path, func() (int, error) { return probe.NewDeadMount(mounts.PlugSource) })
+		return lockAndPlug(ctx, change.Path, newDeadPlug)
 	case fault.PlugTarget:
-		return plug(change.Path, func() (int, error) {
-			return mounts.NewDetached("tmpfs", map[string]string{"source": mounts.PlugSource, "size": "4k", "ro": ""})
-		})
+		return lockAndPlug(ctx, change.Path, newEmptyPlug)
 	default:
 		return fmt.Errorf("unknown action %q", change.Action)
 	}
@@ -61,11 +61,9 @@ func detach(path string, device fault.Device) error {
 		return unlessGone(err)
 	}
 	defer unix.Close(fd)
-	control, err := probe.OpenControl()
-	if err != nil {
+	if _, err := openControl(); err != nil {
 		return err
 	}
-	defer control.Close()
 	table, err := mounts.Read(ownTable)
 	if err != nil {
 		return err
@@ -76,7 +74,7 @@ func detach(path string, device fault.Device) error {
 	}
 	// A detach takes along whatever is mounted below.
 	for m := range table.Visible(func(_ bool, at string) bool { return at == path || strings.HasPrefix(at, path+"/") }) {
-		if !m.Plug && !ended(control, m) {
+		if !m.Plug && !ended(m) {
 			return fmt.Errorf("the mount at %q is not dead", m.Path)
 		}
 	}
@@ -109,26 +107,40 @@ func unmount(fd int, path string) error {
 	return nil
 }
 
-func ended(control *probe.Control, m mounts.Mount) bool {
+// ended is the kernel's word that a mount is dead.
+func ended(m mounts.Mount) bool {
+	control, err := openControl()
+	if err != nil || !m.IsFUSE() {
+		return false
+	}
 	handle, err := control.Open(m.Device)
 	if err != nil {
 		return false
 	}
 	defer handle.Close()
-	return m.IsFUSE() && handle.Status() == probe.Ended
+	return handle.Status() == probe.Ended
+}
+
+// openControl's result lasts as long as the helper.
+var openControl = sync.OnceValues(probe.OpenControl)
+
+func newDeadPlug() (int, error) { return probe.NewDeadMount(mounts.PlugSource) }
+
+func newEmptyPlug() (int, error) {
+	return mounts.NewDetached("tmpfs", map[string]string{"source": mounts.PlugSource, "size": "4k", "ro": ""})
+}
+
+func lockAndPlug(ctx context.Context, path string, newMount func() (int, error)) error {
+	l, err := awaitLock(ctx, filepath.Dir(path))
+	if err != nil {
+		return unlessGone(err)
+	}
+	defer l.release()
+	return plug(path, newMount)
 }
 
 // plug leaves a path alone that has a mount, or that does not exist: no pod can write to the disk through either.
 func plug(path string, newMount func() (int, error)) error {
-	// Two agents take turns.
-	folder, err := unix.Open(filepath.Dir(path), unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return unlessGone(err)
-	}
-	defer unix.Close(folder)
-	if err := unix.Flock(folder, unix.LOCK_EX); err != nil {
-		return fmt.Errorf("lock the folder of %q: %w", path, err)
-	}
 	if top, err := mountAt(path); err != nil || top.Path == path {
 		return cmp.Or(err, errNotNeeded)
 	}
@@ -141,7 +153,7 @@ func plug(path string, newMount func() (int, error)) error {
 	if err != nil {
 		return err
 	}
-	err = unix.MoveMount(source, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH)
+	err = unix.MoveMount(source, "", target, "", byDescriptors)
 	// While this is open, the driver's unmount fails with EBUSY.
 	_ = unix.Close(source)
 	if err != nil {

@@ -53,7 +53,7 @@ func mountFUSE(t *testing.T, path string) (device fault.Device, end func()) {
 func TestOnlyTheDeadMountThatWasMeantIsDetached(t *testing.T) {
 	path := mountPoint(t)
 	clearing := func(at string, device fault.Device) error {
-		return apply(fault.MountChange{Action: fault.Clear, Path: at, Device: device})
+		return apply(t.Context(), fault.MountChange{Action: fault.Clear, Path: at, Device: device})
 	}
 	refused := func(why, at string, device fault.Device) {
 		t.Helper()
@@ -83,16 +83,16 @@ func TestOnlyTheDeadMountThatWasMeantIsDetached(t *testing.T) {
 func TestAPlugStopsWritesToTheDisk(t *testing.T) {
 	for action, want := range map[fault.MountAction]error{fault.PlugStaging: unix.ENOTCONN, fault.PlugTarget: unix.EROFS} {
 		path := mountPoint(t)
-		check(t, apply(fault.MountChange{Action: action, Path: path}))
+		check(t, apply(t.Context(), fault.MountChange{Action: action, Path: path}))
 		if err := os.WriteFile(path+"/file", nil, 0o644); !errors.Is(err, want) {
 			t.Errorf("after %s a write gave %v, want %v", action, err, want)
 		}
 		for _, needless := range []string{path, path + "-that-has-gone"} {
-			if err := apply(fault.MountChange{Action: action, Path: needless}); !errors.Is(err, errNotNeeded) {
+			if err := apply(t.Context(), fault.MountChange{Action: action, Path: needless}); !errors.Is(err, errNotNeeded) {
 				t.Errorf("%s on %s gave %v", action, needless, err)
 			}
 		}
-		check(t, apply(fault.MountChange{Action: fault.Clear, Path: path, Device: top(t, path).Device}))
+		check(t, apply(t.Context(), fault.MountChange{Action: fault.Clear, Path: path, Device: top(t, path).Device}))
 		if top(t, path).Path == path {
 			t.Errorf("after %s and a clear, a mount is left", action)
 		}
@@ -105,14 +105,14 @@ func TestAPlugReachesBindsOfTheBareDirectoryAndIsClearedWithThem(t *testing.T) {
 	t.Cleanup(func() { _ = unix.Unmount(staging, unix.MNT_DETACH) })
 	check(t, unix.Mount(staging, target, "", unix.MS_BIND, ""))
 	plugging := fault.MountChange{Action: fault.PlugStaging, Path: staging}
-	if check(t, apply(plugging)); !top(t, target).Plug {
+	if check(t, apply(t.Context(), plugging)); !top(t, target).Plug {
 		t.Fatal("the plug has not reached the bind")
 	}
-	check(t, apply(fault.MountChange{Action: fault.Clear, Path: target, Device: top(t, target).Device}))
+	check(t, apply(t.Context(), fault.MountChange{Action: fault.Clear, Path: target, Device: top(t, target).Device}))
 	if top(t, staging).Plug {
 		t.Error("the staging directory has kept its plug, so the agent need not put it back")
 	}
-	if check(t, apply(plugging)); top(t, target).Path == target {
+	if check(t, apply(t.Context(), plugging)); top(t, target).Path == target {
 		t.Errorf("the target still has %+v", top(t, target))
 	}
 }

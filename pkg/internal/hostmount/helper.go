@@ -1,116 +1,126 @@
-// Package hostmount clears and plugs mounts in the host's mount namespace. It never removes a file.
+// Package hostmount changes mounts: it clears and plugs them on the host, has drivers
+// make them again, and swaps them inside containers. It never removes a file.
 //
-// Each change runs in a helper process: it enters another namespace, and a path can lead through a hung daemon.
+// Each job runs in a helper process: it enters other namespaces, and a path can lead through a hung daemon.
 package hostmount
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/gob"
 	"errors"
 	"fmt"
-	"io"
+	"os"
 	"os/exec"
-	"runtime"
+	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
-	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
 // HelperCommand is the argument with which the agent's binary must call Serve.
 const HelperCommand = "mount-helper"
 
-// pipeWait bounds the wait for the output of a helper that has been killed.
-const pipeWait = 100 * time.Millisecond
-
+// request has one job, and goes through a pipe: a remount's has Secrets.
 type request struct {
-	Dir    kubelet.Dir
-	Change fault.MountChange
+	Dir      kubelet.Dir
+	Change   *fault.MountChange
+	Reattach *fault.Reattach
+	Remount  *fault.Remount
+	Unseal   bool
 }
 
 type reply struct {
-	Changed bool
-	Error   string
+	Changed   bool
+	Holders   []fault.Holder
+	Remounted fault.Remounted
+	Error     string
+	TryAgain  bool
 }
 
-// Changer changes mounts below kubelet's directory.
+// helperError is an error that has come through the pipe.
+type helperError struct {
+	text     string
+	tryAgain bool
+}
+
+func (e helperError) Error() string        { return e.text }
+func (e helperError) Is(target error) bool { return e.tryAgain && target == fault.ErrTryAgain }
+
+// Changer changes the mounts of kubelet's pods. It needs hostPID, CAP_SYS_ADMIN and CAP_SYS_CHROOT.
+// Its methods return when ctx ends at the latest, but for Remount.
 type Changer struct{ Dir kubelet.Dir }
 
-// Change reports whether it has changed anything, and returns when ctx ends
-// at the latest. It needs hostPID, CAP_SYS_ADMIN and CAP_SYS_CHROOT.
+// Change reports whether it has changed anything.
 func (c Changer) Change(ctx context.Context, change fault.MountChange) (changed bool, err error) {
-	var in, out bytes.Buffer
-	if err := gob.NewEncoder(&in).Encode(request{c.Dir, change}); err != nil {
-		return false, err
+	r, err := run(ctx, request{Dir: c.Dir, Change: &change}, 0)
+	return r.Changed, err
+}
+
+// Reattach returns the processes that keep a dead mount all the same. With none and no error, each
+// of the pod's containers has been seen to have only live mounts of the volumes. It may be repeated.
+func (c Changer) Reattach(ctx context.Context, what fault.Reattach) ([]fault.Holder, error) {
+	r, err := run(ctx, request{Dir: c.Dir, Reattach: &what}, 0)
+	return r.Holders, err
+}
+
+// Remount takes up to tidyTime after ctx has ended, to leave no path bare. Call Unseal afterwards in any case.
+func (c Changer) Remount(ctx context.Context, what fault.Remount) (fault.Remounted, error) {
+	r, err := run(ctx, request{Dir: c.Dir, Remount: &what}, tidyTime)
+	return r.Remounted, err
+}
+
+// Unseal finishes what remounts have left, whichever agent began them. It fails if a seal has to stay for now.
+func (c Changer) Unseal(ctx context.Context) error {
+	_, err := run(ctx, request{Dir: c.Dir, Unseal: true}, 0)
+	return err
+}
+
+// run asks the helper to stop when ctx ends, and kills it after grace.
+func run(ctx context.Context, job request, grace time.Duration) (reply, error) {
+	var in bytes.Buffer
+	if err := gob.NewEncoder(&in).Encode(job); err != nil {
+		return reply{}, err
 	}
-	cmd := exec.CommandContext(ctx, "/proc/self/exe", HelperCommand)
-	cmd.Args[0], cmd.Stdin, cmd.Stdout, cmd.WaitDelay = "fusewatch", &in, &out, pipeWait
-	if err := cmd.Start(); err != nil {
-		return false, fmt.Errorf("start the mount helper: %w", err)
+	answers, out, err := os.Pipe()
+	if err != nil {
+		return reply{}, err
 	}
-	// A helper that is stuck in a hung daemon survives SIGKILL, so this wait may outlast the call.
+	defer answers.Close()
+	cmd := exec.Command("/proc/self/exe", HelperCommand)
+	cmd.Args[0], cmd.Stdin, cmd.Stdout = "fusewatch", &in, out
+	err = cmd.Start()
+	if _ = out.Close(); err != nil {
+		return reply{}, fmt.Errorf("start the mount helper: %w", err)
+	}
+	defer context.AfterFunc(ctx, func() {
+		_, _ = cmd.Process.Signal(syscall.SIGTERM), answers.SetReadDeadline(time.Now().Add(grace))
+	})()
+	var r reply
+	err = gob.NewDecoder(answers).Decode(&r)
+	reap(cmd, err == nil)
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return reply{}, fmt.Errorf("the mount helper has not finished: %w", ctx.Err())
+	case err != nil:
+		return reply{}, fmt.Errorf("the mount helper gave no answer: %w", err)
+	case r.Error != "":
+		return r, helperError{r.Error, r.TryAgain}
+	default:
+		return r, nil
+	}
+}
+
+// reap does not wait for long: a helper that is stuck in a hung daemon survives SIGKILL.
+func reap(cmd *exec.Cmd, answered bool) {
+	if !answered {
+		_ = cmd.Process.Kill()
+	}
 	exited := make(chan error, 1)
 	go func() { exited <- cmd.Wait() }()
 	select {
-	case <-ctx.Done():
-		return false, ctx.Err()
-	case err = <-exited:
+	case <-exited:
+	case <-time.After(exitTime):
 	}
-	var r reply
-	if garbled := gob.NewDecoder(&out).Decode(&r); garbled != nil {
-		return false, fmt.Errorf("the mount helper gave no answer: %w", cmp.Or(err, garbled))
-	}
-	if r.Error != "" {
-		return false, errors.New(r.Error)
-	}
-	return r.Changed, nil
-}
-
-// Serve is the helper process's main function. It makes one change.
-func Serve(in io.Reader, out io.Writer) error {
-	var r request
-	if err := gob.NewDecoder(in).Decode(&r); err != nil {
-		return fmt.Errorf("%s is for the agent's own use: %w", HelperCommand, err)
-	}
-	var answer reply
-	switch err := serve(r); {
-	case err == nil:
-		answer.Changed = true
-	case !errors.Is(err, errNotNeeded):
-		answer.Error = err.Error()
-	}
-	return gob.NewEncoder(out).Encode(answer)
-}
-
-func serve(r request) error {
-	if !r.Dir.Contains(r.Change.Path) {
-		return fmt.Errorf("%q is outside kubelet's directory", r.Change.Path)
-	}
-	// The thread stays locked, so that nothing else ever runs in the other namespace.
-	runtime.LockOSThread()
-	if err := enterHost(r.Dir); err != nil {
-		return err
-	}
-	return apply(r.Change)
-}
-
-// enterHost moves this thread to the mount namespace of PID 1. What is mounted
-// or unmounted in the agent's own namespace would not reach kubelet.
-func enterHost(dir kubelet.Dir) error {
-	var here, there unix.Stat_t
-	if err := unix.Stat(string(dir), &here); err != nil {
-		return fmt.Errorf("stat %q: %w", dir, err)
-	}
-	if err := mounts.EnterHost(); err != nil {
-		return err
-	}
-	if unix.Stat(string(dir), &there) != nil || here.Dev != there.Dev || here.Ino != there.Ino {
-		return fmt.Errorf("PID 1 does not have kubelet's directory at %q", dir)
-	}
-	return nil
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"os"
 	"regexp"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -90,9 +89,4 @@ func Views(visit func(View)) {
 			visit(View{pod, table})
 		}
 	}
-}
-
-// Processes lists the IDs of the running processes.
-func Processes() []string {
-	return slices.DeleteFunc(names("/proc"), func(name string) bool { return name[0] < '0' || name[0] > '9' })
 }

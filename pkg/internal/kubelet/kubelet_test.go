@@ -77,7 +77,7 @@ func FuzzParseVolume(f *testing.F) {
 	f.Add(`{"driverName":"../d"}`)
 	f.Add(`{"driverName":"d`)
 	f.Fuzz(func(t *testing.T, text string) {
-		volume, err := parseVolume(strings.NewReader(text))
+		volume, err := parseRecord(strings.NewReader(text))
 		if (err == nil) != (volume.Driver != "") || strings.Contains(volume.Driver, "/") {
 			t.Errorf("got %+v, %v", volume, err)
 		}

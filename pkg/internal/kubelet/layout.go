@@ -118,9 +118,17 @@ func (d Dir) PodOf(path string) (fault.PodUID, bool) {
 	return fault.PodUID(pod), inPods && below && pod != ""
 }
 
+// PodFolder returns where kubelet keeps a pod's volumes and binds.
+func (d Dir) PodFolder(pod fault.PodUID) string { return d.join("pods", string(pod)) }
+
+// TargetPath returns where a driver is told to publish a pod's volume.
+func (d Dir) TargetPath(pod fault.PodUID, name string) string {
+	return d.join("pods", string(pod), "volumes", csiPlugin, name, "mount")
+}
+
 // HasPod reports whether kubelet has a folder for a pod.
 func (d Dir) HasPod(pod fault.PodUID) bool {
-	_, err := os.Lstat(d.join("pods", string(pod)))
+	_, err := os.Lstat(d.PodFolder(pod))
 	return err == nil
 }
 
@@ -169,13 +177,26 @@ func (d Dir) CSIUses() []fault.Use {
 
 // ReadVolume reads the vol_data.json in a folder. kubelet does not write it atomically.
 func ReadVolume(folder string) (fault.Volume, error) {
+	record, err := ReadRecord(folder)
+	return record.Volume, err
+}
+
+// Record is what a vol_data.json says.
+type Record struct {
+	fault.Volume
+	// SELinuxContext is set if kubelet has had the volume mounted with one.
+	SELinuxContext string
+}
+
+// ReadRecord is ReadVolume for all that is of use.
+func ReadRecord(folder string) (Record, error) {
 	file, err := os.OpenFile(filepath.Join(folder, recordName), os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
 	if err != nil {
-		return fault.Volume{}, err
+		return Record{}, err
 	}
 	defer file.Close()
 	_ = file.SetReadDeadline(time.Now().Add(time.Second)) // takes effect only on a pipe
-	return parseVolume(io.LimitReader(file, 1<<20))
+	return parseRecord(io.LimitReader(file, 1<<20))
 }
 
 // TornDown reports whether kubelet has removed the vol_data.json in a folder.
@@ -184,18 +205,19 @@ func TornDown(folder string) bool {
 	return os.IsNotExist(err)
 }
 
-func parseVolume(r io.Reader) (fault.Volume, error) {
+func parseRecord(r io.Reader) (Record, error) {
 	var record struct {
-		Driver string `json:"driverName"`
-		Handle string `json:"volumeHandle"`
+		Driver  string `json:"driverName"`
+		Handle  string `json:"volumeHandle"`
+		Context string `json:"seLinuxMountContext"`
 	}
 	if err := json.NewDecoder(r).Decode(&record); err != nil {
-		return fault.Volume{}, fmt.Errorf("%s: %w", recordName, err)
+		return Record{}, fmt.Errorf("%s: %w", recordName, err)
 	}
 	if record.Driver == "" || strings.Contains(record.Driver, "/") {
-		return fault.Volume{}, fmt.Errorf("%s: bad driver name %q", recordName, record.Driver)
+		return Record{}, fmt.Errorf("%s: bad driver name %q", recordName, record.Driver)
 	}
-	return fault.Volume(record), nil
+	return Record{fault.Volume{Driver: record.Driver, Handle: record.Handle}, record.Context}, nil
 }
 
 // RegistrationSockets lists the sockets through which plugins register with kubelet.

@@ -1,4 +1,4 @@
-// Package pods reads from the API server: the node's pods, and the claims and Jobs behind them.
+// Package pods reads from the API server: the node's pods, and the claims, Jobs and Secrets behind them.
 package pods
 
 import (
@@ -8,6 +8,7 @@ import (
 
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/client-go/rest"
@@ -17,7 +18,7 @@ import (
 // clientset would double the agent's memory.
 func NewClient(base *rest.Config, transport *http.Client) (*rest.RESTClient, error) {
 	scheme := runtime.NewScheme()
-	if err := errors.Join(corev1.AddToScheme(scheme), batchv1.AddToScheme(scheme)); err != nil {
+	if err := errors.Join(corev1.AddToScheme(scheme), batchv1.AddToScheme(scheme), storagev1.AddToScheme(scheme)); err != nil {
 		return nil, err
 	}
 	config := rest.CopyConfig(base)

@@ -61,7 +61,7 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		default:
 			continue
 		}
-		volume.Mounts = mountsOf(pod, v.Name)
+		addMounts(&volume, pod, v.Name)
 		p.Volumes = append(p.Volumes, volume)
 	}
 	// A pod with a claim is an application, which a restage may have to replace.
@@ -85,25 +85,6 @@ func started(pod *corev1.Pod) bool {
 	}
 	return pod.Status.Phase != corev1.PodPending ||
 		slices.ContainsFunc(pod.Status.InitContainerStatuses, hasRun) || slices.ContainsFunc(pod.Status.ContainerStatuses, hasRun)
-}
-
-func mountsOf(pod *corev1.Pod, volume string) (all []policy.VolumeMount) {
-	add := func(container *corev1.Container, duringInit bool) {
-		for _, mount := range container.VolumeMounts {
-			if mount.Name == volume {
-				all = append(all, policy.VolumeMount{Path: path.Join("/", mount.MountPath), SubPath: mount.SubPath, Propagation: propagationOf(mount), DuringInit: duringInit})
-			}
-		}
-	}
-	for i := range pod.Spec.InitContainers {
-		container := &pod.Spec.InitContainers[i]
-		isSidecar := container.RestartPolicy != nil && *container.RestartPolicy == corev1.ContainerRestartPolicyAlways
-		add(container, !isSidecar)
-	}
-	for i := range pod.Spec.Containers {
-		add(&pod.Spec.Containers[i], false)
-	}
-	return all
 }
 
 func propagationOf(mount corev1.VolumeMount) policy.Propagation {

@@ -121,7 +121,7 @@ func declaredAt(pod *Pod, inContainer string) (found declaration, ok bool) {
 	longest := 0
 	for _, volume := range pod.Volumes {
 		for _, mount := range volume.Mounts {
-			for _, at := range spellings(mount.Path) {
+			for _, at := range Spellings(mount.Path) {
 				closer := len(at) > longest || len(at) == longest && volume.Source.Kind == fault.HostPath
 				if closer && fault.Within(inContainer, at) {
 					found, longest = declaration{volume, mount, inContainer[len(at):]}, len(at)
@@ -136,7 +136,7 @@ func misplaced(pod *Pod, mountPoints []string) (all []declaration) {
 	mounted := func(at string) bool { return slices.Contains(mountPoints, at) }
 	for _, volume := range pod.Volumes {
 		for _, mount := range volume.Mounts {
-			if (!mount.DuringInit || pod.Pending) && !slices.ContainsFunc(spellings(mount.Path), mounted) {
+			if (!mount.DuringInit || pod.Pending) && !slices.ContainsFunc(Spellings(mount.Path), mounted) {
 				all = append(all, declaration{volume: volume, mount: mount})
 			}
 		}
@@ -144,8 +144,8 @@ func misplaced(pod *Pod, mountPoints []string) (all []declaration) {
 	return all
 }
 
-// spellings allows for the one link that nearly every image has.
-func spellings(at string) []string {
+// Spellings allows for the one link that nearly every image has.
+func Spellings(at string) []string {
 	if rest, linked := strings.CutPrefix(at, "/var/run/"); linked {
 		return []string{at, "/run/" + rest}
 	}

@@ -30,6 +30,8 @@ type Case struct {
 	// Stagings are the broken staged volumes that the pod wants. It may be deleted only under a taint.
 	Stagings []fault.Staging
 	Verdict  Verdict
+	// Unrepaired says why the pod is not repaired in place, if that is worth saying.
+	Unrepaired string
 }
 
 func byPodName(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) }
@@ -135,26 +137,37 @@ func (p *planner) driverDown(since time.Time, detail string) Verdict {
 	return Verdict{Action: Spare, Reason: DriverDown, Detail: detail}
 }
 
+func (p *planner) driverLockedOut(m Mounter) Verdict {
+	return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is being replaced, and the taint would keep its successor out", m.Name))
+}
+
 func spare(reason Reason) Verdict { return Verdict{Action: Spare, Reason: reason} }
 
-// excluded says why the agent may do nothing at all to a pod or its mounts.
-func excluded(pod *Pod, cfg *config.Config) (Verdict, bool) {
+// untouchable says why the agent may do nothing at all to a pod or its mounts.
+func untouchable(pod *Pod, cfg *config.Config) (Verdict, bool) {
 	switch {
-	case pod.Static:
-		return spare(StaticPod), true
 	case pod.Annotation == AnnotationReport:
 		return spare(Annotated), true
-	case pod.Annotation != "" && pod.Annotation != AnnotationDelete:
+	case pod.Annotation != "" && pod.Annotation != AnnotationDelete && pod.Annotation != AnnotationRepair:
 		return Verdict{Action: Spare, Reason: BadAnnotation, Detail: fmt.Sprintf("%.40q", pod.Annotation)}, true
 	case !cfg.Namespaces.Passes(pod.Namespace):
 		return spare(NamespaceExcluded), true
 	case !cfg.PodSelector.Matches(labels.Set(pod.Labels)):
 		return spare(LabelsExcluded), true
-	case cfg.SpareLocalData && pod.LocalData:
-		return spare(LocalData), true
 	default:
 		return Verdict{}, false
 	}
+}
+
+// excluded says why the agent may do nothing to a pod but repair it in place.
+func excluded(pod *Pod, cfg *config.Config) (Verdict, bool) {
+	if pod.Static {
+		return spare(StaticPod), true
+	}
+	if verdict, is := untouchable(pod, cfg); is {
+		return verdict, true
+	}
+	return spare(LocalData), cfg.SpareLocalData && pod.LocalData
 }
 
 // eligible says whether a pod may be deleted, whatever its mounts are.
@@ -164,6 +177,8 @@ func (p *planner) eligible(c *Case) Verdict {
 	}
 	optedIn, kind := c.Pod.Annotation == AnnotationDelete, c.Pod.Owner.GroupKind()
 	switch {
+	case c.Pod.Annotation == AnnotationRepair:
+		return spare(RepairOnly)
 	case !optedIn && kind.Kind == "":
 		return spare(NoOwner)
 	case !optedIn && !slices.Contains(p.Config.OwnerKinds, kind):

@@ -1,4 +1,4 @@
-// Package policy makes every decision: which pods to delete, wait for or spare,
+// Package policy makes every decision: which pods to delete, repair, wait for or spare,
 // which volumes to restage, which mounts to clear, and why. It does no I/O.
 package policy
 
@@ -37,6 +37,9 @@ type Situation struct {
 	Removed  func(fault.PodUID) bool // whether it has asked to delete a pod
 	Departed map[fault.PodUID]*Pod   // pods that the API server no longer has, while their folder has leftovers
 	Mounters Mounters
+	Repairs  map[fault.PodUID]RepairProgress
+	// Remounting has the volumes that a remount is staging again.
+	Remounting map[fault.Volume]bool
 }
 
 // Plan is what should be done now.
@@ -60,6 +63,8 @@ const (
 	Restage  WorkKind = "restage"  // taint the node, and delete all users of some staged volumes
 	TearDown WorkKind = "teardown" // clear or plug what keeps one stopped pod from ending
 	Abort    WorkKind = "abort"    // end a hung connection, whose pods are then healed like any others
+	Remount  WorkKind = "remount"  // have a driver mount one volume again, for pods that keep running
+	Reattach WorkKind = "reattach" // swap the host's live mounts into one pod's containers
 )
 
 // Work passes the gate, or is held up there, as a whole.
@@ -69,6 +74,7 @@ type Work struct {
 	Volumes  []*StagedVolume // for Restage: volumes that share a pod go together
 	Teardown *Teardown       // for TearDown
 	Hang     *Hang           // for Abort
+	Repair   *Repair         // for Remount and Reattach
 }
 
 type planner struct {
@@ -78,6 +84,7 @@ type planner struct {
 	unread map[fault.PodUID]Trouble
 	// goesWithPeers has a pod while it is judged without the wait for its driver.
 	goesWithPeers map[fault.PodUID]bool
+	connections   map[fault.PodUID][]*fault.Connection // made when first needed
 }
 
 // MayChangeMounts reports whether the agent is allowed, and able, to clear and plug.
@@ -89,6 +96,7 @@ func (s Situation) MayChangeMounts() bool {
 func (s Situation) Plan() Plan {
 	p := newPlanner(s)
 	p.decideAll()
+	p.planRepairs()
 	p.planAborts()
 	p.tellPossibleUsers()
 	p.planTeardowns()
@@ -105,6 +113,7 @@ func newPlanner(s Situation) *planner {
 // decideAll gives each pod with a fault its verdict.
 func (p *planner) decideAll() {
 	p.collectCases()
+	p.addLingering()
 	p.planStagedVolumes()
 	for _, c := range p.plan.Cases {
 		if len(c.Stagings) == 0 {

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -13,6 +14,7 @@ const (
 	Annotation       = "fusewatch.io/action"
 	AnnotationReport = "report"
 	AnnotationDelete = "delete"
+	AnnotationRepair = "repair"
 )
 
 // Taint is the key of the NoSchedule taint with which a node is held.
@@ -62,13 +64,22 @@ type PodVolume struct {
 	Ephemeral bool   // the claim goes with the pod, and a replacement gets a new one
 	Source    Source
 	Mounts    []VolumeMount
+	// A bystander is a container that runs beside the others and does not mount the volume, as a sidecar that serves it does.
+	HasBystander   bool
+	BystanderEnded time.Time // when one last did
+}
+
+func (v PodVolume) hidesAMount() bool {
+	return slices.ContainsFunc(v.Mounts, func(mount VolumeMount) bool { return mount.Hides != "" })
 }
 
 // VolumeMount is where one of a pod's containers has a volume.
 type VolumeMount struct {
 	Path, SubPath string
 	Propagation   Propagation
-	DuringInit    bool // its container ends before the others start
+	DuringInit    bool   // its container ends before the others start
+	Hides         string // the path of another of the container's mounts that lies inside this one
+	Container     string // the runtime's ID, if the mount has propagation
 }
 
 // Propagation is which way mounts pass between a container and the host.

@@ -257,7 +257,7 @@ func (p *planner) awaitDriver(g *group) (Verdict, bool) {
 		}
 	}
 	if m, lockedOut := p.Mounters.LockedOut(); lockedOut {
-		return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is being replaced, and the taint would keep its successor out", m.Name)), true
+		return p.driverLockedOut(m), true
 	}
 	if m, starting := p.Mounters.starting(p.Now); starting && g.stage == NotBegun {
 		return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is not Ready", m.Name)), true

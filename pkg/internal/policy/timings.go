@@ -19,6 +19,12 @@ const (
 	repairStepTime = 20 * time.Second
 	// A host's daemon that its supervisor restarts at once is not worth an Event of its own.
 	hostPatience = 5 * time.Second
+	// A process gets holderPatience to let go of a dead mount that has been swapped.
+	holderPatience = 5 * time.Second
+	// A driver's sockets are found within discoveryTime of its first fault.
+	discoveryTime = 5 * time.Second
+	// A sidecar's end is in its pod's status within sidecarTime. The status has whole seconds, so it can seem sidecarLead early.
+	sidecarTime, sidecarLead = 3 * time.Second, 2 * time.Second
 	// longAfter is beyond any wait that a user would configure.
 	longAfter = 1000 * time.Hour
 	// A driver that is merely restarting is not worth an Event.

@@ -16,7 +16,8 @@ const (
 	Wait   Action = "wait"
 	Spare  Action = "spare"
 	Delete Action = "delete"
-	Clear  Action = "clear" // for the mounts of a pod that has stopped
+	Mend   Action = "repair" // in place
+	Clear  Action = "clear"  // for the mounts of a pod that has stopped
 )
 
 // Verdict is a decision and its reason.
@@ -69,6 +70,7 @@ const (
 	MayFinish    Reason = "MayFinish"
 	LookingUp    Reason = "LookingUp"
 	Restaging    Reason = "Restaging"
+	Repairing    Reason = "Repairing"
 
 	NotDead           Reason = "NotDead"
 	HostPath          Reason = "HostPath"
@@ -84,6 +86,7 @@ const (
 	OwnerKind         Reason = "OwnerKind"
 	JobWouldFail      Reason = "JobWouldFail"
 	Annotated         Reason = "Annotated"
+	RepairOnly        Reason = "RepairOnly"
 	BadAnnotation     Reason = "BadAnnotation"
 	DriverExcluded    Reason = "DriverExcluded"
 	NamespaceExcluded Reason = "NamespaceExcluded"
@@ -91,6 +94,7 @@ const (
 	LocalData         Reason = "LocalData"
 	DryRun            Reason = "DryRun"
 	BackingOff        Reason = "BackingOff"
+	RemountBackingOff Reason = "RemountBackingOff"
 	EvictionRefused   Reason = "EvictionRefused"
 	APIRefused        Reason = "APIRefused"
 	NotHelping        Reason = "NotHelping"
@@ -111,6 +115,7 @@ var reasons = map[Reason]string{
 	MayFinish:    "it runs to completion and may just be finishing",
 	LookingUp:    "its volumes or its Job are being looked up",
 	Restaging:    "the volume is about to be staged again",
+	Repairing:    "the volume is being repaired in place",
 
 	NotDead:           "the kernel has not ended the connection, so it may recover",
 	HostPath:          "the host has no working mount at the volume's path, so a replacement would get none either",
@@ -126,7 +131,9 @@ var reasons = map[Reason]string{
 	OwnerKind:         "its owner's kind is not listed in ownerKinds, so it might not come back",
 	JobWouldFail:      "its Job has no podFailurePolicy that ignores disruptions, so deleting would count as a failure",
 	Annotated:         "it is annotated " + Annotation + ": " + AnnotationReport,
-	BadAnnotation:     "its " + Annotation + " annotation is neither report nor delete",
+	BadAnnotation:     "its " + Annotation + " annotation is none of report, delete and repair",
+	RepairOnly:        "it is annotated " + Annotation + ": " + AnnotationRepair,
+	RemountBackingOff: "its daemon has died again after each of several remounts, so the agent is backing off",
 	DriverExcluded:    "the configuration excludes the driver",
 	NamespaceExcluded: "the configuration excludes its namespace",
 	LabelsExcluded:    "the configuration's podSelector does not match it",

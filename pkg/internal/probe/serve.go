@@ -56,7 +56,7 @@ func Serve(in io.Reader, out io.Writer) {
 
 func (r request) answer() Result {
 	if !r.Holders {
-		return ask(r.Mount)
+		return Once(r.Mount)
 	}
 	if pid, found := findHolder(r.Mount.Device); found {
 		return Result{Failed, "process " + pid + " holds it"}
@@ -81,7 +81,8 @@ func openWhereItIs(m mounts.Mount) (clone *Clone, err error) {
 	return clone, err
 }
 
-func ask(m mounts.Mount) Result {
+// Once opens a mount and asks its daemon. It can block for ever, so only a helper may call it.
+func Once(m mounts.Mount) Result {
 	clone, err := openWhereItIs(m)
 	if err != nil {
 		return Result{Unreachable, err.Error()}

@@ -49,6 +49,8 @@ type Profile struct {
 	Remembers bool
 	// NoHold is a user's order never to taint the node for this driver, whatever the agent sees.
 	NoHold bool
+	// NoRemount keeps the agent from asking the driver to mount a volume again.
+	NoRemount bool
 }
 
 // RestoresMissing reports whether a new pod is safe from an empty staging directory.
@@ -73,7 +75,7 @@ var builtIn = Table{
 	"blob.csi.azure.com":             {Reach: All, Restores: RestoresNothing, HoldUntil: Unstage},
 	"s3.csi.aws.com":                 {Reach: All, Restores: RestoresDead, HoldUntil: LastUser},
 	"ossplugin.csi.alibabacloud.com": {Reach: All, Restores: RestoresDead, HoldUntil: Detach},
-	"gcsfuse.csi.storage.gke.io":     {Reach: All, Restores: RestoresNothing, HoldUntil: Detach},
+	"gcsfuse.csi.storage.gke.io":     {Reach: All, Restores: RestoresNothing, HoldUntil: Detach, NoRemount: true},
 	"rclone.csi.veloxpack.io":        {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
 	"csi.moosefs.com":                {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
 	"csi.quobyte.com":                {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},

@@ -22,10 +22,12 @@ type Metrics struct {
 
 	deaths, actions, refusals                                *prometheus.CounterVec
 	timeToNotice, incidents                                  *prometheus.HistogramVec
-	mountActions                                             *prometheus.CounterVec
+	mountActions, repairSteps                                *prometheus.CounterVec
 	holds, aborts, restageFailures, apiErrors, eventsDropped prometheus.Counter
 	affected                                                 atomic.Pointer[Affected]
 }
+
+const stepWorked, stepFailed = "worked", "failed"
 
 // Affected counts the pods that have a broken volume now.
 type Affected struct {
@@ -61,6 +63,7 @@ func NewMetrics() *Metrics {
 		aborts:          counter("fusewatch_aborts_total", "Connections aborted after abortHungAfter.").WithLabelValues(),
 		restageFailures: counter("fusewatch_restage_failures_total", "Holds that ended with the volume still broken, at their deadline or over a bare directory.").WithLabelValues(),
 		mountActions:    counter("fusewatch_mount_actions_total", "Mounts cleared or plugged on the host.", "action"),
+		repairSteps:     counter("fusewatch_repair_steps_total", "Remounts and reattaches, one for each pod.", "step", "result"),
 		apiErrors:       counter("fusewatch_api_errors_total", "Deletions and look-ups that failed and were tried again.").WithLabelValues(),
 		eventsDropped:   counter("fusewatch_kubernetes_events_dropped_total", "Kubernetes Events that could not be written.").WithLabelValues(),
 		timeToNotice: histogram("fusewatch_time_to_notice_seconds", "From the kernel's event, or the last scan before a death, to the verdict.",
@@ -73,8 +76,12 @@ func NewMetrics() *Metrics {
 	for _, reason := range policy.Reasons() {
 		m.refusals.WithLabelValues(string(reason))
 	}
-	for _, outcome := range []Outcome{Healed, Repaired, NeedsPerson, Unverified} {
+	for _, outcome := range []Outcome{Healed, Repaired, RepairedInPlace, NeedsPerson, Unverified} {
 		m.incidents.WithLabelValues(string(outcome))
+	}
+	for _, step := range []policy.WorkKind{policy.Remount, policy.Reattach} {
+		m.repairSteps.WithLabelValues(string(step), stepWorked)
+		m.repairSteps.WithLabelValues(string(step), stepFailed)
 	}
 	m.mountActions.WithLabelValues("cleared")
 	m.mountActions.WithLabelValues("plugged")

@@ -36,6 +36,8 @@ const (
 	MountCleared      EventReason = "FuseMountCleared"
 	MountPlugged      EventReason = "FuseMountPlugged"
 	ConnectionAborted EventReason = "FuseConnectionAborted"
+	PodRepaired       EventReason = "FuseRepairedInPlace"
+	RepairFailed      EventReason = "FuseRepairFailed"
 )
 
 // Outcome is how an incident ended.
@@ -43,10 +45,11 @@ type Outcome string
 
 // The outcomes.
 const (
-	Healed      Outcome = "healed"
-	Repaired    Outcome = "repaired"
-	NeedsPerson Outcome = "needs_person"
-	Unverified  Outcome = "unverified" // the pod was deleted, and no replacement was seen to work
+	Healed          Outcome = "healed"
+	Repaired        Outcome = "repaired"          // by its driver or the host
+	RepairedInPlace Outcome = "repaired_in_place" // by the agent
+	NeedsPerson     Outcome = "needs_person"
+	Unverified      Outcome = "unverified" // the pod was deleted, and no replacement was seen to work
 )
 
 // Reporter does all of the telling. Its methods never block.
@@ -75,7 +78,10 @@ func (r *Reporter) Died(f fault.Fault) {
 
 // Waiting logs a wait. There is no Event unless it lasts.
 func (r *Reporter) Waiting(c policy.Case) {
-	if v := c.Verdict; v.Reason != policy.LookingUp && v.Reason != policy.MayFinish {
+	switch v := c.Verdict; {
+	case v.Action == policy.Mend:
+		r.log.Info("repairing a pod in place", attributes(c)...)
+	case v.Reason != policy.LookingUp && v.Reason != policy.MayFinish && v.Reason != policy.Repairing:
 		r.log.Info("waiting before deleting a pod", attributes(c, "reason", v.Reason, "why", v.String())...)
 	}
 }
@@ -89,12 +95,12 @@ func (r *Reporter) Spared(c policy.Case, first bool) {
 	}
 	reason, ok := map[policy.Reason]EventReason{
 		policy.DryRun: DryRun, policy.NotDead: MountUnhealthy, policy.PlainDirectory: MountMissing, policy.BareHostPath: MountMissing,
-		policy.BackingOff: BackingOff, policy.NotHelping: BackingOff,
+		policy.BackingOff: BackingOff, policy.NotHelping: BackingOff, policy.RemountBackingOff: BackingOff,
 	}[v.Reason]
 	if !ok {
 		reason = PodSpared
 	}
-	message := fmt.Sprintf("%s Pod %s was not deleted: %s [%s].%s", describe(c.Faults), c.Pod.Name, v, v.Reason, remedy(c, r.events.node))
+	message := fmt.Sprintf("%s Pod %s was not deleted: %s [%s].%s%s", describe(c.Faults), c.Pod.Name, v, v.Reason, whyUnrepaired(c), remedy(c, r.events.node))
 	r.tell(c, reason, v.Reason != policy.Finished, message, "reason", v.Reason)
 }
 
@@ -113,7 +119,22 @@ func (r *Reporter) Removed(c policy.Case, method config.Method) {
 	default:
 		message += " The node is held until kubelet has unstaged the volume."
 	}
-	r.tell(c, reason, true, message)
+	r.tell(c, reason, true, message+whyUnrepaired(c))
+}
+
+// RepairStep counts a remount or a reattach that has worked for one pod.
+func (r *Reporter) RepairStep(step policy.WorkKind) {
+	r.Metrics.repairSteps.WithLabelValues(string(step), stepWorked).Inc()
+}
+
+// RepairFailed records a step that has not. first is false when it has been tried again.
+func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string, first bool) {
+	r.Metrics.repairSteps.WithLabelValues(string(step), stepFailed).Inc()
+	if c.Unrepaired = why; first {
+		r.tell(c, RepairFailed, true, describe(c.Faults)+whyUnrepaired(c), "step", step)
+	} else {
+		r.log.Info("a repair in place has failed again", attributes(c, "why", why)...)
+	}
 }
 
 // Aborted records the end of a hung connection, for the pods that are now to be healed.
@@ -155,7 +176,7 @@ func (r *Reporter) Ended(c policy.Case, outcome Outcome, took time.Duration, not
 		return
 	}
 	message := fmt.Sprintf("Volume %q of pod %s, %v after its mount died: %s.", c.Faults[0].Name, c.Pod.Name, took.Round(time.Millisecond), note)
-	reason := map[Outcome]EventReason{Healed: PodHealed, Repaired: MountRepaired, NeedsPerson: PodNotHealed, Unverified: NotSeen}[outcome]
+	reason := map[Outcome]EventReason{Healed: PodHealed, Repaired: MountRepaired, RepairedInPlace: PodRepaired, NeedsPerson: PodNotHealed, Unverified: NotSeen}[outcome]
 	r.tell(c, reason, outcome == NeedsPerson, message, "outcome", outcome, "took", took)
 }
 

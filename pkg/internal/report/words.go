@@ -37,7 +37,7 @@ func describe(faults []fault.Fault) string {
 		case f.State == fault.Missing:
 			sentences = append(sentences, volume+" has become a plain directory: what the pod writes there does not reach the volume.")
 		case f.Plug:
-			sentences = append(sentences, volume+" is dead: its staging mount was gone, and fusewatch has put a dead mount in its place.")
+			sentences = append(sentences, volume+" is dead: its mount was gone, and fusewatch has put a dead mount in its place.")
 		case f.State == fault.Dead:
 			sentences = append(sentences, fmt.Sprintf("%s is dead: %s (seen by %s).", volume, f.Cause, f.Trigger))
 		default:
@@ -45,6 +45,18 @@ func describe(faults []fault.Fault) string {
 		}
 	}
 	return strings.Join(sentences, " ")
+}
+
+// whyUnrepaired is empty, or begins with a space.
+func whyUnrepaired(c policy.Case) string {
+	switch c.Unrepaired {
+	case "":
+		return ""
+	case policy.RepairIsOff:
+		return " The agent could try to give it a working mount with no restart, but " + c.Unrepaired + "."
+	default:
+		return fmt.Sprintf(" Pod %s is not repaired in place: %s.", c.Pod.Name, c.Unrepaired)
+	}
 }
 
 func describeFailure(f Restage, node string) string {

@@ -1,0 +1,123 @@
+package drivers
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// Plugin makes calls to a driver's node plugin as kubelet would. An answer of OK proves nothing.
+type Plugin struct {
+	client       *grpc.ClientConn
+	node         csi.NodeClient
+	capabilities []csi.NodeServiceCapability_RPC_Type
+	// hasSecrets is set once a call has carried a Secret. The plugin may then quote it in any error.
+	hasSecrets bool
+}
+
+// Connect asks a plugin what it can do.
+func Connect(ctx context.Context, endpoint string) (*Plugin, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	client, err := newClient(endpoint)
+	if err != nil {
+		return nil, err
+	}
+	p := &Plugin{client: client, node: csi.NewNodeClient(client)}
+	answer, err := p.node.NodeGetCapabilities(ctx, &csi.NodeGetCapabilitiesRequest{})
+	if err != nil {
+		p.Close()
+		return nil, fmt.Errorf("the driver's plugin does not answer (%s): %w", status.Code(err), fault.ErrTryAgain)
+	}
+	for _, capability := range answer.GetCapabilities() {
+		p.capabilities = append(p.capabilities, capability.GetRpc().GetType())
+	}
+	return p, nil
+}
+
+// Close ends the connection.
+func (p *Plugin) Close() { _ = p.client.Close() }
+
+// Stages reports whether kubelet stages the plugin's volumes.
+func (p *Plugin) Stages() bool {
+	return slices.Contains(p.capabilities, csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME)
+}
+
+// Unstage is given the request with which the volume is staged, for what its errors may reveal.
+func (p *Plugin) Unstage(ctx context.Context, handle, staging string, r fault.Request) error {
+	_, err := p.node.NodeUnstageVolume(ctx, &csi.NodeUnstageVolumeRequest{VolumeId: handle, StagingTargetPath: staging})
+	return p.explain("NodeUnstageVolume", r, err)
+}
+
+// Stage stages a volume.
+func (p *Plugin) Stage(ctx context.Context, handle, staging string, r fault.Request) error {
+	_, err := p.node.NodeStageVolume(ctx, &csi.NodeStageVolumeRequest{
+		VolumeId: handle, StagingTargetPath: staging, VolumeCapability: p.capabilityFor(r),
+		PublishContext: r.Attachment, VolumeContext: r.Attributes, Secrets: r.Secrets,
+	})
+	return p.explain("NodeStageVolume", r, err)
+}
+
+// Publish publishes a volume. It leaves the staging path out where kubelet does.
+func (p *Plugin) Publish(ctx context.Context, handle, staging, target string, r fault.Request) error {
+	if r.Inline || !p.Stages() {
+		staging = ""
+	}
+	_, err := p.node.NodePublishVolume(ctx, &csi.NodePublishVolumeRequest{
+		VolumeId: handle, StagingTargetPath: staging, TargetPath: target, VolumeCapability: p.capabilityFor(r), Readonly: r.ReadOnly,
+		PublishContext: r.Attachment, VolumeContext: r.Attributes, Secrets: r.Secrets,
+	})
+	return p.explain("NodePublishVolume", r, err)
+}
+
+func (p *Plugin) capabilityFor(r fault.Request) *csi.VolumeCapability {
+	mount := &csi.VolumeCapability_MountVolume{FsType: r.FSType, MountFlags: r.MountOptions}
+	if slices.Contains(p.capabilities, csi.NodeServiceCapability_RPC_VOLUME_MOUNT_GROUP) {
+		mount.VolumeMountGroup = r.MountGroup
+	}
+	return &csi.VolumeCapability{
+		AccessType: &csi.VolumeCapability_Mount{Mount: mount},
+		AccessMode: &csi.VolumeCapability_AccessMode{Mode: p.accessMode(r.AccessMode)},
+	}
+}
+
+func (p *Plugin) accessMode(mode fault.AccessMode) csi.VolumeCapability_AccessMode_Mode {
+	countsWriters := slices.Contains(p.capabilities, csi.NodeServiceCapability_RPC_SINGLE_NODE_MULTI_WRITER)
+	switch {
+	case mode == fault.ReadWriteMany:
+		return csi.VolumeCapability_AccessMode_MULTI_NODE_MULTI_WRITER
+	case mode == fault.ReadOnlyMany:
+		return csi.VolumeCapability_AccessMode_MULTI_NODE_READER_ONLY
+	case !countsWriters:
+		return csi.VolumeCapability_AccessMode_SINGLE_NODE_WRITER
+	case mode == fault.ReadWriteOncePod:
+		return csi.VolumeCapability_AccessMode_SINGLE_NODE_SINGLE_WRITER
+	default:
+		return csi.VolumeCapability_AccessMode_SINGLE_NODE_MULTI_WRITER
+	}
+}
+
+// explain drops the plugin's own words if it has a Secret. Drivers put whole requests
+// and command lines into their errors, in any encoding, so no filter would be safe.
+func (p *Plugin) explain(call string, r fault.Request, err error) error {
+	if p.hasSecrets = p.hasSecrets || len(r.Secrets) > 0; err == nil {
+		return nil
+	}
+	switch answer := status.Convert(err); {
+	case answer.Code() == codes.Unavailable, answer.Code() == codes.Aborted: // the second is for a call of kubelet's that is under way
+		return fmt.Errorf("%s failed with %s: %w", call, answer.Code(), fault.ErrTryAgain)
+	case answer.Code() == codes.DeadlineExceeded, answer.Code() == codes.Canceled:
+		return fmt.Errorf("%s was not answered in time", call)
+	case p.hasSecrets:
+		return fmt.Errorf("%s failed with %s; the driver's log has the message, which may quote a Secret", call, answer.Code())
+	default:
+		return fmt.Errorf("%s failed with %s: %.300q", call, answer.Code(), answer.Message())
+	}
+}

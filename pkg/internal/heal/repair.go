@@ -1,0 +1,210 @@
+package heal
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
+)
+
+// Repairs repairs mounts in place. See hostmount.Changer.
+type Repairs interface {
+	Reattach(context.Context, fault.Reattach) ([]fault.Holder, error)
+	Remount(context.Context, fault.Remount) (fault.Remounted, error)
+	Unseal(context.Context) error
+}
+
+// repair is what the agent remembers of one pod's repairs in place. It lasts as long as the pod.
+type repair struct {
+	policy.RepairProgress
+	reattach *reattach
+	// verified is when the pod's containers were last seen to have only live mounts.
+	verified time.Time
+	// repeats counts the reattaches in a row that have left the same fault.
+	repeats int
+	// failures counts those of one incident, and passingSince is when the present run of passing ones began.
+	failures     int
+	passingSince time.Time
+	// rounds counts the remounts whose daemon has not lasted, the last of which ended at lastRemount.
+	rounds      int
+	lastRemount time.Time
+}
+
+// reattach is one run of the helper. Its result counts once the snapshot shows it.
+type reattach struct {
+	user    policy.RepairUser
+	ended   time.Time
+	holders []fault.Holder
+	err     error
+}
+
+var errStillDead = errors.New("a container still has the dead mount after it was swapped")
+
+func (h *Healer) repairOf(pod fault.PodUID) *repair {
+	if h.work.repairs[pod] == nil {
+		h.work.repairs[pod] = &repair{}
+	}
+	return h.work.repairs[pod]
+}
+
+// repairProgress takes the results of the steps that have ended, and tells the plan how far each repair has come.
+func (h *Healer) repairProgress() (map[fault.PodUID]policy.RepairProgress, map[fault.Volume]bool) {
+	h.concludeRemounts()
+	maps.DeleteFunc(h.work.repairs, func(pod fault.PodUID, r *repair) bool { return h.Pods.Get(pod) == nil && r.reattach == nil })
+	all, staging := map[fault.PodUID]policy.RepairProgress{}, map[fault.Volume]bool{}
+	for pod, r := range h.work.repairs {
+		if run := r.reattach; run != nil && !run.ended.IsZero() && h.seenSince(lookAgainAt(run.ended, run.err)) {
+			r.reattach = nil
+			h.concludeReattach(r, run)
+		}
+		if r.Stage == policy.Remounted && h.pass.passed(r.Since.Add(remountedTime)) {
+			r.Stage = policy.Unrepaired
+		}
+		progress := r.RepairProgress
+		if h.pass.wakeAt(r.RetryAt); r.reattach != nil {
+			progress.Running = policy.Reattach
+		}
+		all[pod] = progress
+	}
+	for volume, m := range h.work.remounts {
+		if !m.hasCalled() {
+			continue
+		}
+		staging[volume] = m.plan.Stages
+		for _, user := range m.plan.Users {
+			progress := all[user.Pod.Key]
+			progress.Running, progress.Stage = policy.Remount, policy.Unrepaired
+			all[user.Pod.Key] = progress
+		}
+	}
+	return all, staging
+}
+
+// lookAgainAt puts a pause after a failure that may pass.
+func lookAgainAt(ended time.Time, err error) time.Time {
+	if errors.Is(err, fault.ErrTryAgain) {
+		return ended.Add(changePause)
+	}
+	return ended
+}
+
+// noteHoldups makes a pod that turns out not to be replaceable one for "repair: fallback".
+func (h *Healer) noteHoldups() {
+	for _, w := range h.pass.plan.Work {
+		for _, c := range w.Cases {
+			if holdup := h.pass.holdups[c.Pod.Key]; holdup.NeedsPerson() && holdup.Reason != policy.DryRun && !h.repairOf(c.Pod.Key).HeldUp {
+				h.repairOf(c.Pod.Key).HeldUp = true
+				h.pass.soon()
+			}
+		}
+	}
+}
+
+func (h *Healer) reattachPods(admitted []policy.Work) {
+	running := 0
+	for _, r := range h.work.repairs {
+		if r.reattach != nil && r.reattach.ended.IsZero() {
+			running++
+		}
+	}
+	for _, w := range admitted {
+		if w.Kind != policy.Reattach || running == maxHelpers {
+			continue
+		}
+		r := h.repairOf(w.Repair.Reattach.Pod)
+		if r.reattach != nil {
+			continue
+		}
+		run := &reattach{user: w.Repair.Users[0]}
+		r.reattach, running = run, running+1
+		var holders []fault.Holder
+		h.requests.start(func(ctx context.Context) (err error) {
+			holders, err = h.Repairs.Reattach(ctx, w.Repair.Reattach)
+			return err
+		}, func(err error) { run.ended, run.holders, run.err = time.Now(), holders, err })
+	}
+}
+
+func (h *Healer) concludeReattach(r *repair, run *reattach) {
+	now := h.pass.Now
+	if r.repeats++; r.verified.IsZero() || r.Stage != policy.Unrepaired || !sameConnections(r.Faults, run.user.Broken) {
+		r.repeats = 0
+	}
+	wasLingering := r.Stage == policy.Lingering && sameConnections(r.Faults, run.user.Broken)
+	switch {
+	case wasLingering && (run.err != nil || len(run.holders) > 0):
+		r.RetryAt = now.Add(min(max(now.Sub(r.Since)/2, holderPoll), slowPoll))
+	case run.err != nil:
+		h.stepFailed(r, run.user, policy.Reattach, run.err)
+	case len(run.holders) > 0:
+		r.Stage, r.Since, r.Faults, r.Why, r.RetryAt = policy.Lingering, now, inContainers(run.user.Broken), describeHolders(run.holders), now.Add(holderPoll)
+		h.Reporter.RepairStep(policy.Reattach)
+	case r.repeats >= promptRounds:
+		h.stepFailed(r, run.user, policy.Reattach, errStillDead)
+	default:
+		r.Stage, r.Faults, r.verified, r.passingSince = policy.Unrepaired, run.user.Broken, run.ended, time.Time{}
+		if !wasLingering {
+			h.Reporter.RepairStep(policy.Reattach)
+		}
+	}
+}
+
+func sameConnections(these, those []fault.Fault) bool {
+	return !slices.ContainsFunc(those, func(f fault.Fault) bool {
+		return !slices.ContainsFunc(these, func(other fault.Fault) bool { return other.ID == f.ID })
+	})
+}
+
+// inContainers returns faults as they are once the host has a live mount.
+func inContainers(faults []fault.Fault) []fault.Fault {
+	faults = slices.Clone(faults)
+	for i := range faults {
+		faults[i].Where, faults[i].Supply = fault.InContainer, fault.Fresh
+	}
+	return faults
+}
+
+func describeHolders(holders []fault.Holder) string {
+	var all []string
+	for _, holder := range holders {
+		all = append(all, holder.String())
+	}
+	return strings.Join(all, "; ")
+}
+
+// stepFailed hands a pod to the other remedies, unless the failure may pass and has not lasted.
+func (h *Healer) stepFailed(r *repair, user policy.RepairUser, step policy.WorkKind, err error) {
+	now := h.pass.Now
+	if errors.Is(err, fault.ErrTryAgain) {
+		if r.passingSince.IsZero() {
+			r.passingSince = now
+		}
+		if now.Sub(r.passingSince) < repairPatience {
+			return
+		}
+	}
+	why := "the " + string(step) + " failed: " + err.Error()
+	h.Reporter.RepairFailed(*user.Case, step, why, r.failures == 0 || r.Failed != step)
+	r.Stage, r.Since, r.Failed, r.Why = policy.RepairFailed, now, step, why
+	r.RetryAt, r.passingSince = now.Add(wake.Doubled(firstBackoff, maxBackoff, r.failures)), time.Time{}
+	r.failures++
+}
+
+// repairUnderWay reports whether a pod that has no fault in the snapshot may yet turn out to have one.
+func (h *Healer) repairUnderWay(pod fault.PodUID) bool {
+	progress := h.pass.Repairs[pod]
+	return progress.Running != "" || progress.Stage == policy.Remounted
+}
+
+// forgetIncident keeps only what backs off the next remount.
+func (h *Healer) forgetIncident(pod fault.PodUID) {
+	if r := h.work.repairs[pod]; r != nil && r.reattach == nil {
+		*r = repair{RepairProgress: policy.RepairProgress{BackOffUntil: r.BackOffUntil}, rounds: r.rounds, lastRemount: r.lastRemount}
+	}
+}

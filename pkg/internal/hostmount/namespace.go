@@ -1,0 +1,140 @@
+package hostmount
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// namespace is a mount namespace, with a thread of its own in it. That thread's working directory is the
+// agent's own /proc. No other path is trusted there, since a container decides what its paths lead to.
+type namespace struct {
+	process kubelet.Process // one that is in it
+	calls   chan func()
+}
+
+// errForeign is for a namespace whose mounts a container may change. The kernel would not
+// lock the flags of a mount that is put there, so a read-only one could be made writable.
+var errForeign = errors.New("it belongs to another user namespace")
+
+// errEnded is for a process that has ended since it was listed.
+var errEnded = errors.New("the process has ended")
+
+// enter needs CAP_SYS_ADMIN and CAP_SYS_CHROOT. The caller must leave.
+func enter(process kubelet.Process) (*namespace, error) {
+	fd, err := unix.Open("/proc/"+process.PID+"/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ESRCH) {
+		return nil, errEnded
+	} else if err != nil {
+		return nil, fmt.Errorf("open the mount namespace of process %s: %w", process.PID, err)
+	}
+	defer unix.Close(fd)
+	// Process IDs are reused.
+	if name, _ := os.Readlink(fmt.Sprint("/proc/self/fd/", fd)); process.Namespace != "" && name != process.Namespace {
+		return nil, errEnded
+	}
+	if !ownedByOurUsers(fd) {
+		return nil, errForeign
+	}
+	n := &namespace{process, make(chan func())}
+	go func() {
+		runtime.LockOSThread() // for good, so that the thread ends with this goroutine
+		for call := range n.calls {
+			call()
+		}
+	}()
+	if err := n.do(func() error { return moveThreadTo(fd) }); err != nil {
+		n.leave()
+		return nil, fmt.Errorf("enter the mount namespace of process %s: %w", process.PID, err)
+	}
+	return n, nil
+}
+
+func ownedByOurUsers(namespace int) bool {
+	owner, err := unix.IoctlRetInt(namespace, unix.NS_GET_USERNS)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(owner)
+	var theirs, ours unix.Stat_t
+	return unix.Fstat(owner, &theirs) == nil && unix.Stat("/proc/self/ns/user", &ours) == nil && theirs.Ino == ours.Ino
+}
+
+func moveThreadTo(namespace int) error {
+	proc, err := unix.Open("/proc", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return err
+	}
+	defer unix.Close(proc)
+	if err := unix.Unshare(unix.CLONE_FS); err != nil {
+		return err
+	}
+	if err := unix.Setns(namespace, unix.CLONE_NEWNS); err != nil {
+		return err
+	}
+	return unix.Fchdir(proc)
+}
+
+func (n *namespace) leave() { close(n.calls) }
+
+// do runs a function in the namespace.
+func (n *namespace) do(f func() error) error {
+	done := make(chan error)
+	n.calls <- func() { done <- f() }
+	return <-done
+}
+
+// maxTable is far above any real container's table. A privileged one could make its own fill the agent's memory.
+const maxTable = 16 << 20
+
+// table has paths from the namespace's root, whatever root its processes have chosen.
+func (n *namespace) table() (table *mounts.Table, err error) {
+	err = n.do(func() error {
+		file, err := os.Open("thread-self/mountinfo")
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		text, err := io.ReadAll(io.LimitReader(file, maxTable))
+		if len(text) == maxTable {
+			return errors.New("a container has too many mounts")
+		}
+		table = mounts.Parse(text)
+		return err
+	})
+	return table, err
+}
+
+// descriptorPath names a descriptor for a call that takes only paths, on a namespace's thread.
+func descriptorPath(fd int) string { return fmt.Sprint("thread-self/fd/", fd) }
+
+// inEachContainer visits each mount namespace of some processes once. It returns a process of each that it may not enter.
+func inEachContainer(processes []kubelet.Process, visit func(*namespace) error) (foreign []kubelet.Process, err error) {
+	seen := map[string]bool{}
+	for _, process := range processes {
+		if seen[process.Namespace] {
+			continue
+		}
+		n, err := enter(process)
+		switch seen[process.Namespace] = !errors.Is(err, errEnded); {
+		case errors.Is(err, errForeign):
+			foreign = append(foreign, process)
+		case errors.Is(err, errEnded):
+		case err != nil:
+			return nil, err
+		default:
+			err = visit(n)
+			if n.leave(); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return foreign, nil
+}

@@ -1,0 +1,236 @@
+package hostmount
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// reattachment is the swaps for one pod.
+type reattachment struct {
+	fault.Reattach
+	dir  kubelet.Dir
+	host *mounts.Table
+	live map[fault.Device][]source // by the dead connection
+}
+
+func reattach(ctx context.Context, dir kubelet.Dir, what fault.Reattach) ([]fault.Holder, error) {
+	if err := canSwap(); err != nil {
+		return nil, err
+	}
+	l, err := awaitLock(ctx, dir.PodFolder(what.Pod))
+	if err != nil {
+		return nil, err
+	}
+	defer l.release()
+	r := &reattachment{Reattach: what, dir: dir, live: map[fault.Device][]source{}}
+	if err := r.findSources(); err != nil {
+		return nil, err
+	}
+	// With kubelet's binds first, a container that starts after the processes have been listed gets a live mount.
+	if err := r.renewBinds(); err != nil {
+		return nil, err
+	}
+	foreign, err := inEachContainer(kubelet.ProcessesByPod()[r.Pod], func(n *namespace) error {
+		return n.untilNoneIsLeft(under(r.isDeadVolume), func(stack []mounts.Attachment) error { return r.swapInContainer(n, stack) })
+	})
+	if err != nil {
+		return nil, err
+	}
+	return append(r.holdersIn(foreign), r.lost().holdersAmong(kubelet.ProcessesByPod()[r.Pod])...), r.checkAnswers(ctx)
+}
+
+func (r *reattachment) findSources() (err error) {
+	if r.host, err = mounts.Read(ownTable); err != nil {
+		return err
+	}
+	for _, swap := range r.Swaps {
+		root := swap.Live
+		// Some drivers publish a link to a mount of their own.
+		if m, _ := r.host.Containing(root); !m.IsFUSE() {
+			if to, err := os.Readlink(root); err == nil && path.IsAbs(to) {
+				root = path.Clean(to)
+			}
+		}
+		if m, _ := r.host.Containing(root); !m.IsFUSE() || ended(m) {
+			return fmt.Errorf("the host no longer has a live mount at %.200q: %w", root, fault.ErrTryAgain)
+		}
+		r.live[swap.Dead] = append(r.live[swap.Dead], source{root: root, below: ".", in: r.host.FolderAt(root)})
+	}
+	return nil
+}
+
+func (r *reattachment) isDead(m mounts.Mount) bool { return r.live[m.Device] != nil && ended(m) }
+
+// isDeadVolume leaves out kubelet's own mounts, which a pod sees if it has a folder above them.
+func (r *reattachment) isDeadVolume(m mounts.Mount) bool {
+	return r.isDead(m) && !strings.Contains(m.Path, string(r.dir)+"/")
+}
+
+// sourceFor finds the folder that a dead mount had, in the volume that lies closest above it.
+// That covers a subPath that kubelet has expanded, or has reached through links.
+func (r *reattachment) sourceFor(dead mounts.Mount) (found source, err error) {
+	had := dead.Origin().Path
+	for _, s := range r.live[dead.Device] {
+		if fault.Within(had, s.in.Path) && len(s.in.Path) > len(found.in.Path) {
+			found = s
+		}
+	}
+	if found.root == "" {
+		return source{}, fmt.Errorf("the mount at %.200q was of a folder that the new mount does not have", dead.Path)
+	}
+	found.below = cmp.Or(strings.Trim(strings.TrimPrefix(had, found.in.Path), "/"), ".")
+	return found, nil
+}
+
+// under finds the stacks whose topmost mount is a wanted one of FUSE.
+func under(wanted func(mounts.Mount) bool) func(*mounts.Table) [][]mounts.Attachment {
+	return func(table *mounts.Table) (stacks [][]mounts.Attachment) {
+		for m := range table.Visible(func(fuse bool, _ string) bool { return fuse }) {
+			if wanted(m) {
+				stacks = append(stacks, table.Stack(m.Path))
+			}
+		}
+		return stacks
+	}
+}
+
+// deadPart returns the dead mounts at the top of a stack.
+func deadPart(stack []mounts.Attachment) []mounts.Attachment {
+	if i := slices.IndexFunc(stack, func(m mounts.Attachment) bool { return !ended(m.Mount) }); i >= 0 {
+		return stack[:i]
+	}
+	return stack
+}
+
+func (r *reattachment) swapInContainer(n *namespace, stack []mounts.Attachment) error {
+	if err := checkSwappable(deadPart(stack), r.host); err != nil {
+		return err
+	}
+	return r.swap(n, stack, r.propagationOf(n.process, stack[0]))
+}
+
+func (r *reattachment) swap(n *namespace, stack []mounts.Attachment, p propagation) error {
+	from, err := r.sourceFor(stack[0].Mount)
+	dead := deadPart(stack)
+	switch {
+	case err != nil:
+		return err
+	case len(dead) == 0:
+		return errMoved
+	case len(dead) == 1 && len(stack) > 1 && stack[1].Device == from.in.Device:
+		return n.detach(dead[0]) // a helper was killed halfway through its swap
+	default:
+		return n.swap(dead, from, p)
+	}
+}
+
+func (r *reattachment) propagationOf(process kubelet.Process, old mounts.Attachment) propagation {
+	i := slices.IndexFunc(r.Propagating, func(declared fault.Propagating) bool {
+		return declared.Path == old.Path && strings.Contains(process.Cgroups, declared.Container)
+	})
+	switch {
+	case i >= 0 && r.Propagating[i].ToHost && old.PeerGroup != 0:
+		return peer
+	case i >= 0:
+		return follower
+	default:
+		return propagationLike(old)
+	}
+}
+
+// renewBinds is for the binds from which kubelet starts containers: of subPaths, and of local volumes.
+func (r *reattachment) renewBinds() error {
+	host, err := enter(kubelet.Process{PID: "1"})
+	if err != nil {
+		return err
+	}
+	defer host.leave()
+	isDeadBind := func(m mounts.Mount) bool {
+		place, known := r.dir.Locate(m.Path)
+		return known && place.Pod == r.Pod && !place.Nested && (place.Kind == fault.SubPath || place.Kind == fault.HostPath) && r.isDead(m)
+	}
+	return host.untilNoneIsLeft(under(isDeadBind), func(stack []mounts.Attachment) error {
+		if canMountBeneath() {
+			return r.swap(host, stack, follower)
+		}
+		return r.rebind(host, stack[0])
+	})
+}
+
+// rebind is for kernels that cannot mount beneath. A mount on top of a bind would reach all of its peers.
+// The path is bare for some microseconds, which is safe for a subPath: kubelet binds that again if it finds it so.
+func (r *reattachment) rebind(host *namespace, old mounts.Attachment) error {
+	if place, _ := r.dir.Locate(old.Path); place.Kind != fault.SubPath {
+		return errors.New("renewing kubelet's bind of a local volume needs Linux 6.5 or later")
+	}
+	from, err := r.sourceFor(old.Mount)
+	if err != nil {
+		return err
+	}
+	clone, err := from.clone()
+	if err != nil {
+		return err
+	}
+	defer unix.Close(clone)
+	if err := restrict(clone, []mounts.Attachment{old}, follower); err != nil {
+		return err
+	}
+	if err := host.detach(old); err != nil {
+		return err
+	}
+	return unix.MoveMount(clone, "", unix.AT_FDCWD, old.Path, unix.MOVE_MOUNT_F_EMPTY_PATH)
+}
+
+// holdersIn names the processes that have a dead mount in a namespace which may not be entered.
+func (r *reattachment) holdersIn(foreign []kubelet.Process) (holders []fault.Holder) {
+	for _, process := range foreign {
+		table, err := mounts.Read("/proc/" + process.PID + "/mountinfo")
+		if err != nil || len(holders) == maxHolders {
+			continue
+		}
+		if len(under(r.isDeadVolume)(table)) > 0 {
+			holders = append(holders, holder(process, fault.UserNamespace))
+		}
+	}
+	return holders
+}
+
+func (r *reattachment) lost() (l lost) {
+	below := newUndersides()
+	defer below.close()
+	for _, swap := range r.Swaps {
+		// A connection that nothing holds has gone, and another file system may have its number.
+		if ended(mounts.Mount{Device: swap.Dead, Type: "fuse"}) {
+			l.devices = append(l.devices, swap.Dead)
+		}
+		if directory, sealed := below.sealed(swap.Live); sealed {
+			l.directories = append(l.directories, directory)
+		}
+	}
+	return l
+}
+
+// checkAnswers asks each daemon whose mount the containers have been given.
+func (r *reattachment) checkAnswers(ctx context.Context) error {
+	for _, sources := range r.live {
+		for _, s := range sources {
+			m, _ := r.host.Containing(s.root)
+			if err := awaitAnswer(ctx, m); err != nil {
+				return fmt.Errorf("%w: %w", err, fault.ErrTryAgain)
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,129 @@
+package hostmount
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// unseal is for a path that has something mounted on it again. Containers that have the bare
+// directory get the mount at their pod's target first. The seal stays while a process is left in it.
+func (u *undersides) unseal(path string, users []fault.Use, processes map[fault.PodUID][]kubelet.Process) error {
+	directory, sealed := u.sealed(path)
+	if !sealed {
+		return nil
+	}
+	for _, user := range users {
+		if len(processes[user.Pod]) == 0 {
+			continue
+		}
+		if err := replaceBare(u.folder(path), user.Path, processes[user.Pod]); err != nil {
+			return fmt.Errorf("%q stays immutable, since a container has it: %w", path, err)
+		}
+		if holders := (lost{directories: []fileID{directory}}).holdersAmong(processes[user.Pod]); len(holders) > 0 {
+			return fmt.Errorf("%q stays immutable, since %s", path, holders[0])
+		}
+	}
+	return u.withFlags(path, func(fd, flags int) error {
+		if err := unix.IoctlSetPointerInt(fd, unix.FS_IOC_SETFLAGS, flags&^immutable); err != nil {
+			return fmt.Errorf("make %q writable again: %w", path, err)
+		}
+		return unix.Fremovexattr(fd, sealMark)
+	})
+}
+
+// replaceBare swaps a bare directory, in the containers of one pod, for what the host has at the pod's target.
+func replaceBare(bare mounts.Folder, target string, processes []kubelet.Process) error {
+	host, err := mounts.Read(ownTable)
+	if err != nil {
+		return err
+	}
+	find := func(table *mounts.Table) [][]mounts.Attachment { return stacksOn(bare, table) }
+	foreign, err := inEachContainer(processes, func(n *namespace) error {
+		return n.untilNoneIsLeft(find, func(old []mounts.Attachment) error {
+			if err := checkSwappable(old, host); err != nil {
+				return err
+			}
+			if m, _ := host.Containing(target); !m.IsFUSE() {
+				return fmt.Errorf("nothing is mounted at %q", target)
+			}
+			return n.swap(old, source{root: target, below: ".", in: host.FolderAt(target)}, propagationLike(old[len(old)-1]))
+		})
+	})
+	for _, process := range foreign {
+		if table, err := mounts.Read("/proc/" + process.PID + "/mountinfo"); err == nil && len(find(table)) > 0 {
+			return errors.New(holder(process, fault.UserNamespace).String())
+		}
+	}
+	return err
+}
+
+// stacksOn finds a container's mounts of a bare directory, each with what is on top of it.
+func stacksOn(bare mounts.Folder, table *mounts.Table) (stacks [][]mounts.Attachment) {
+	for _, path := range table.PathsOf(bare) {
+		stack := table.Stack(path)
+		i := slices.IndexFunc(stack, func(m mounts.Attachment) bool { return m.Origin() == bare })
+		// A container that follows the host has got the new mount on top, but without its own restrictions.
+		if i == 0 || i > 0 && stack[i].Follows {
+			stacks = append(stacks, stack[:i+1])
+		}
+	}
+	return stacks
+}
+
+func propagationLike(old mounts.Attachment) propagation {
+	if old.Follows {
+		return follower
+	}
+	return private
+}
+
+// unsealAbandoned covers and unseals each sealed path that no helper is working on.
+func unsealAbandoned(dir kubelet.Dir) error {
+	if canSwap() != nil {
+		return nil // no agent can have sealed anything
+	}
+	below := newUndersides()
+	defer below.close()
+	users := map[string][]fault.Use{}
+	var targets, stagings []string
+	for _, use := range dir.CSIUses() {
+		staging := dir.StagingPath(use.Volume)
+		if users[staging] == nil {
+			stagings = append(stagings, staging)
+		}
+		targets, users[use.Path], users[staging] = append(targets, use.Path), []fault.Use{use}, append(users[staging], use)
+	}
+	for _, folder := range dir.StagingFolders(time.Time{}) {
+		if staging := folder + "/globalmount"; users[staging] == nil {
+			stagings = append(stagings, staging)
+		}
+	}
+	var errs error
+	for _, path := range slices.Concat(targets, stagings) {
+		if _, sealed := below.sealed(path); sealed {
+			errs = errors.Join(errs, below.finish(path, users[path]))
+		}
+	}
+	return errs
+}
+
+func (u *undersides) finish(path string, users []fault.Use) error {
+	l, err := tryLock(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer l.release()
+	if err := plug(path, newDeadPlug); err != nil && !errors.Is(err, errNotNeeded) {
+		return err
+	}
+	return u.unseal(path, users, kubelet.ProcessesByPod())
+}

@@ -1,0 +1,196 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// step is what comes next in one pod's repair.
+type step struct {
+	// verdict is zero if the pod is left to the other remedies. refusal may then say why.
+	verdict  Verdict
+	refusal  string
+	reattach *Repair
+	remounts []*Repair
+}
+
+// RepairIsOff is a Case's Unrepaired if nothing else is known to stand in the way.
+const RepairIsOff = `repair in place is off; "repair: fallback" in the configuration switches it on`
+
+func refuse(format string, args ...any) step { return step{refusal: fmt.Sprintf(format, args...)} }
+
+func (p *planner) nextStep(c *Case) step {
+	progress := p.Repairs[c.Pod.Key]
+	if progress.Running != "" && progress.Stage != Lingering && !c.Pod.Terminating() {
+		return step{verdict: Verdict{Action: Mend, Reason: Repairing}}
+	}
+	wanted, broken := p.wishFor(c), p.brokenMounts(c)
+	switch {
+	case wanted == noRepair, len(broken) == 0:
+		return step{}
+	case p.Config.Repair == config.RepairNever:
+		return p.suggestRepair(c, broken)
+	case !p.Snapshot.SeesContainers:
+		return refuse("the agent lacks hostPID")
+	}
+	if next, settled := p.checkDeclarations(c, broken); settled {
+		return next
+	}
+	user := RepairUser{Case: c, Broken: broken}
+	reattach := &Repair{Users: []RepairUser{user}, Reattach: fault.Reattach{Pod: c.Pod.Key, Propagating: propagating(c.Pod)}}
+	var unmounted []fault.Fault
+	for _, f := range broken {
+		switch path, state := p.onHost(f); state {
+		case fault.Healthy:
+			reattach.Reattach.Swaps = append(reattach.Reattach.Swaps, fault.Swap{Dead: f.Device, Live: path})
+		case fault.Dead:
+			unmounted = append(unmounted, f)
+		case fault.Unprobed:
+			return step{verdict: Verdict{Action: Wait, Reason: Repairing}}
+		default:
+			return refuse("the host's new mount of volume %.100q is %s", f.Name, state)
+		}
+	}
+	if len(unmounted) > 0 {
+		return p.remountStep(user, unmounted, wanted)
+	}
+	return p.reattachStep(reattach, progress)
+}
+
+// brokenMounts returns the faults that a repair could cure now.
+func (p *planner) brokenMounts(c *Case) (broken []fault.Fault) {
+	all := c.Faults
+	if progress := p.Repairs[c.Pod.Key]; progress.Stage == Remounted {
+		all = slices.Concat(all, progress.Faults)
+	}
+	for _, f := range all {
+		known := func(other fault.Fault) bool { return other.ID == f.ID && other.Name == f.Name }
+		switch {
+		case f.State == fault.Missing:
+			return nil // a new mount would hide what the pod has written to the node's disk
+		case f.State != fault.Dead, f.Where == fault.AtStaging, f.Where == fault.Overlaid, slices.ContainsFunc(broken, known):
+		case f.Kind == fault.HostPath && f.Supply.Broken():
+		case f.Volume.Driver != "" && !p.Config.Drivers.Passes(f.Volume.Driver):
+		default:
+			broken = append(broken, f)
+		}
+	}
+	return broken
+}
+
+// suggestRepair goes by what is known already.
+func (p *planner) suggestRepair(c *Case, broken []fault.Fault) step {
+	repairable := func(f fault.Fault) bool {
+		_, state := p.onHost(f)
+		return state == fault.Healthy || f.Volume.Handle != "" && !p.Config.DriverSettings.Of(f.Volume.Driver).NoRemount
+	}
+	if !p.Snapshot.SeesContainers || slices.ContainsFunc(c.Pod.Volumes, PodVolume.hidesAMount) || !slices.ContainsFunc(broken, repairable) {
+		return step{}
+	}
+	return step{refusal: RepairIsOff}
+}
+
+// checkDeclarations goes by the spec for mounts inside a volume. The kernel
+// takes one out of the container's table once a look-up in the dead mount has failed.
+func (p *planner) checkDeclarations(c *Case, broken []fault.Fault) (next step, settled bool) {
+	for _, f := range broken {
+		if f.Kind == "" {
+			return step{verdict: p.unread[c.Pod.Key].Verdict(LookingUp, p.Now)}, true
+		}
+		nesting, wait := p.declarationOf(c.Pod, f, PodVolume.hidesAMount)
+		if wait.Action != "" {
+			return step{verdict: wait}, true
+		}
+		for _, mount := range nesting.Mounts {
+			if mount.Hides != "" {
+				return refuse("a new mount of volume %.100q would hide the mount at %.200q", f.Name, mount.Hides), true
+			}
+		}
+	}
+	return step{}, false
+}
+
+// declarationOf finds a fault's volume among those of a pod that match. It looks up the claims of no others.
+func (p *planner) declarationOf(pod *Pod, f fault.Fault, match func(PodVolume) bool) (found PodVolume, wait Verdict) {
+	for _, volume := range pod.Volumes {
+		if !match(volume) {
+			continue
+		}
+		switch source := p.sourceOf(pod, volume); {
+		case !source.Known:
+			wait = source.Trouble.Verdict(LookingUp, p.Now)
+		case source.Value.Name == f.Name, f.Kind == fault.HostPath && source.Value.Kind == fault.HostPath && fault.Within(f.HostPath, source.Value.HostPath):
+			return volume, Verdict{}
+		}
+	}
+	return PodVolume{}, wait
+}
+
+// onHost returns the path from which a container would get a fault's volume now, and the state of what is there.
+// That is Dead for nothing, too.
+func (p *planner) onHost(f fault.Fault) (path string, state fault.State) {
+	if f.Kind == fault.HostPath {
+		return f.HostPoint, p.Snapshot.HostMounts[f.HostPoint]
+	}
+	state = fault.Dead
+	for _, conn := range p.connectionsOf(f.Pod) {
+		for _, use := range conn.Uses {
+			// The shortest path is the volume's own. The others are mounts inside it.
+			if use.Pod == f.Pod && use.Name == f.Name && use.Kind != fault.SubPath && (path == "" || len(use.Path) < len(path)) {
+				path, state = use.Path, conn.State
+			}
+		}
+	}
+	return path, state
+}
+
+func (p *planner) connectionsOf(pod fault.PodUID) []*fault.Connection {
+	if p.connections == nil {
+		p.connections = map[fault.PodUID][]*fault.Connection{}
+		for _, conn := range p.Snapshot.Connections {
+			for _, use := range conn.Uses {
+				p.connections[use.Pod] = append(p.connections[use.Pod], conn)
+			}
+		}
+	}
+	return p.connections[pod]
+}
+
+func propagating(pod *Pod) (all []fault.Propagating) {
+	for _, volume := range pod.Volumes {
+		for _, mount := range volume.Mounts {
+			if mount.Propagation == NoPropagation || mount.DuringInit {
+				continue
+			}
+			for _, path := range Spellings(mount.Path) {
+				all = append(all, fault.Propagating{Container: mount.Container, Path: path, ToHost: mount.Propagation == ToHost})
+			}
+		}
+	}
+	return all
+}
+
+func (p *planner) reattachStep(reattach *Repair, progress RepairProgress) step {
+	isNew := func(f fault.Fault) bool {
+		return !slices.ContainsFunc(progress.Faults, func(old fault.Fault) bool { return old.ID == f.ID })
+	}
+	sameDeath, due := !slices.ContainsFunc(reattach.Users[0].Broken, isNew), !p.Now.Before(progress.RetryAt)
+	switch {
+	case progress.Stage == Lingering && sameDeath:
+		next := step{refusal: "it has a live mount again, but not all of its processes have let go of the dead one: " + progress.Why}
+		if due {
+			next.reattach = reattach
+		}
+		if until := progress.Since.Add(holderPatience); p.Now.Before(until) {
+			next.verdict = Verdict{Action: Wait, Reason: Repairing, Until: until}
+		}
+		return next
+	case progress.Stage == RepairFailed && progress.Failed == Reattach && !due:
+		return step{refusal: progress.Why}
+	default:
+		return step{verdict: Verdict{Action: Mend, Reason: Repairing}, reattach: reattach}
+	}
+}

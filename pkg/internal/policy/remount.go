@@ -1,0 +1,97 @@
+package policy
+
+import (
+	"slices"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// remountStep is for a pod with volumes that have no live mount on the host. It remounts all of them, or none.
+func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted wish) step {
+	progress := p.Repairs[user.Pod.Key]
+	if progress.Stage == RepairFailed && p.Now.Before(progress.RetryAt) {
+		return step{refusal: progress.Why}
+	}
+	next := step{verdict: Verdict{Action: Mend, Reason: Repairing}}
+	var wait Verdict
+	for _, f := range unmounted {
+		staging, isBroken := p.Snapshot.Stagings[f.Volume]
+		r := &Repair{Volume: f.Volume, Stages: isBroken && !staging.DriversOwn}
+		r.Taints = r.Stages && !p.Config.DriverSettings.Of(f.Volume.Driver).NoHold
+		if refusal := p.checkRemountable(user.Pod, f, r); refusal.refusal != "" {
+			return refusal
+		}
+		if verdict := p.awaitRemount(user.Pod, f, r); verdict.Action != "" {
+			wait = verdict
+		}
+		user.Name, user.Replaced = f.Name, wanted == stagingOnly && r.Stages
+		if r.Users = []RepairUser{user}; !slices.ContainsFunc(next.remounts, func(other *Repair) bool { return other.Volume == r.Volume }) {
+			next.remounts = append(next.remounts, r)
+		}
+	}
+	switch {
+	case wait.Action != "":
+		return step{verdict: wait}
+	case p.Now.Before(progress.BackOffUntil):
+		return step{verdict: Verdict{Action: Spare, Reason: RemountBackingOff, Until: progress.BackOffUntil}}
+	default:
+		return next
+	}
+}
+
+// checkRemountable returns a refusal that names the fix, or nothing.
+func (p *planner) checkRemountable(pod *Pod, f fault.Fault, r *Repair) step {
+	driver := p.Snapshot.Drivers[f.Volume.Driver]
+	onBare := func(other fault.Fault) bool { return other.Volume == f.Volume && other.State == fault.Missing }
+	switch {
+	case f.Volume.Handle == "":
+		return refuse("volume %.100q is not known to be a CSI driver's, so only a live mount on the host could be swapped in", f.Name)
+	case p.Config.DriverSettings.Of(f.Volume.Driver).NoRemount:
+		return refuse("driverSettings has \"remount: false\" for driver %.70q", f.Volume.Driver)
+	case f.Supply == fault.BrokenLink:
+		return refuse("the target of volume %.100q is a link to the driver's own mount, whose daemon has to be restarted", f.Name)
+	case r.Taints && !p.Config.Restage:
+		return refuse("the node must be held while volume %.100q is staged again, which takes \"restage: true\"", f.Name)
+	case r.Stages && !p.Remounting[f.Volume] && slices.ContainsFunc(p.Snapshot.Faults, onBare):
+		return refuse("another pod has the bare staging directory of volume %.100q, and has to go first", f.Name)
+	case driver.Endpoint == "" && driver.State != fault.DriverDown && !p.Now.Before(f.Noticed.Add(discoveryTime)):
+		return refuse("the socket of driver %.70q was not found below kubelet's directory", f.Volume.Driver)
+	}
+	if volume, _ := p.withBystander(pod, f, r); volume.BystanderEnded.After(f.Began.Add(-sidecarLead)) && volume.BystanderEnded.Before(f.Noticed.Add(sidecarTime)) {
+		return refuse("a container that does not mount volume %.100q ended along with its daemon, so that is taken for a sidecar, which only a new pod starts again", f.Name)
+	}
+	return step{}
+}
+
+// withBystander returns a fault's volume if its daemon could be one of the pod's own containers. A staged volume's cannot.
+func (p *planner) withBystander(pod *Pod, f fault.Fault, r *Repair) (PodVolume, Verdict) {
+	if r.Stages {
+		return PodVolume{}, Verdict{}
+	}
+	return p.declarationOf(pod, f, func(v PodVolume) bool { return v.HasBystander })
+}
+
+// awaitRemount returns the reason not to call the driver yet, or nothing.
+func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
+	driver, staging := p.Snapshot.Drivers[f.Volume.Driver], p.Snapshot.Stagings[f.Volume]
+	// The agent's calls would race with the driver's own repair.
+	if by := p.repairBy(pod, f); by.After(f.Noticed) && p.Snapshot.Surveyed.Before(by) {
+		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
+	}
+	volume, lookingUp := p.withBystander(pod, f, r)
+	mounter, lockedOut := p.Mounters.LockedOut()
+	switch {
+	case driver.State == fault.DriverDown:
+		return p.driverDown(f.Noticed, "")
+	case r.Taints && lockedOut:
+		return p.driverLockedOut(mounter)
+	case driver.Endpoint == "":
+		return Verdict{Action: Wait, Reason: LookingUp, Until: f.Noticed.Add(discoveryTime)}
+	case f.Supply == fault.SupplyUnknown, r.Stages && staging.Supply == fault.SupplyUnknown:
+		return Verdict{Action: Wait, Reason: LookingUp}
+	case volume.HasBystander && p.Now.Before(f.Noticed.Add(sidecarTime)):
+		return Verdict{Action: Wait, Reason: Repairing, Until: f.Noticed.Add(sidecarTime)}
+	default:
+		return lookingUp
+	}
+}

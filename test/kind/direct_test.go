@@ -226,16 +226,21 @@ func otherJobs(t *testing.T, s *rig.Scene) {
 	wantDeletes(t, s, 1)
 }
 
+// servedBySidecar comes after untilTold, whose mount it shares.
+func servedBySidecar(volume string) rig.PodOption {
+	return func(p *corev1.Pod) {
+		p.Spec.InitContainers = []corev1.Container{{
+			Name: "daemon", Image: "fixture:test", RestartPolicy: new(corev1.ContainerRestartPolicyAlways),
+			Args:         []string{"fs", "-source", "/fixture/" + volume, "-socket", "/fixture/" + volume + ".sock"},
+			VolumeMounts: p.Spec.Containers[0].VolumeMounts[1:],
+		}}
+	}
+}
+
 func finishingJob(status int) func(*testing.T, *rig.Scene) {
 	return func(t *testing.T, s *rig.Scene) {
 		volume := s.Volume(rig.Direct, "daemon", "sidecar")
-		w := s.Job(rig.IgnoreDisruptions, rig.UsingClaim(volume), untilTold(volume), func(p *corev1.Pod) {
-			p.Spec.InitContainers = []corev1.Container{{
-				Name: "daemon", Image: "fixture:test", RestartPolicy: new(corev1.ContainerRestartPolicyAlways),
-				Args:         []string{"fs", "-source", "/fixture/" + volume, "-socket", "/fixture/" + volume + ".sock"},
-				VolumeMounts: p.Spec.Containers[0].VolumeMounts[1:],
-			}}
-		})
+		w := s.Job(rig.IgnoreDisruptions, rig.UsingClaim(volume), untilTold(volume), servedBySidecar(volume))
 		pod := w.AwaitWorking(nil, volume)[0]
 		s.Touch(volume+".exit", fmt.Sprint(status))
 		awaitJob(t, w, []batchv1.JobConditionType{batchv1.JobComplete, batchv1.JobFailed}[status])

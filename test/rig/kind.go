@@ -110,18 +110,12 @@ func (k *Kind) installDrivers(t T) {
 	t.Helper()
 	drivers := []string{Direct, Staged, Repairing}
 	for _, driver := range drivers {
-		k.declareDriver(t, driver, false)
+		k.DeclareDriver(t, driver, `"attachRequired":false`)
 		k.deployOnNodes(t, driver, Privileged("csi", "-name", driver, "-register=false", fmt.Sprint("-stage=", driver == Staged)), withRegistrar(driver))
 	}
 	k.deployOnNodes(t, Mounter, Privileged("mounter"))
 	k.awaitDrivers(t, drivers)
 	k.AwaitRollout(t, "kube-system", Mounter)
-}
-
-func (k *Kind) declareDriver(t T, driver string, attaches bool) {
-	t.Helper()
-	k.Do(t, http.MethodPost, "/apis/storage.k8s.io/v1/csidrivers", fmt.Sprintf(
-		`{"metadata":{"name":%q},"spec":{"attachRequired":%v,"fsGroupPolicy":"None","volumeLifecycleModes":["Persistent","Ephemeral"]}}`, driver, attaches))
 }
 
 func (k *Kind) awaitDrivers(t T, drivers []string) {

@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/http"
@@ -23,19 +24,25 @@ const (
 	Unstaging = "unstaging.fixture.test" // it advertises staging
 	Unseen    = "unseen.fixture.test"    // likewise
 	Linking   = "linking.fixture.test"
+	Informed  = "informed.fixture.test" // it stages, is attached, and is told about pods
+	Tokens    = "tokens.fixture.test"   // it is given service account tokens
 )
 
 // InstallMoreDrivers starts those drivers, all in one pod.
 func (k *Kind) InstallMoreDrivers(t T) {
 	t.Helper()
 	const name = "drivers.fixture.test"
-	stages := map[string]bool{LikeS3: true, LikeCeph: true, LikeOSS: true, Unstaging: true, Unseen: true, LikeJuiceFS: false, LikeMountpoint: false, Linking: false}
+	stages := map[string]bool{LikeS3: true, LikeCeph: true, LikeOSS: true, Unstaging: true, Unseen: true, LikeJuiceFS: false, LikeMountpoint: false, Linking: false, Informed: true, Tokens: false}
 	drivers := slices.Sorted(maps.Keys(stages))
 	template := Template(name, Privileged(), asPlugin)
 	pattern := template.Spec.Containers[0]
 	template.Spec.Containers = nil
 	for i, driver := range drivers {
-		k.declareDriver(t, driver, driver == LikeOSS)
+		k.DeclareDriver(t, driver, cmp.Or(map[string]string{
+			LikeOSS:  `"attachRequired":true`,
+			Informed: `"attachRequired":true,"podInfoOnMount":true`,
+			Tokens:   `"attachRequired":false,"tokenRequests":[{"audience":"fixture"}]`,
+		}[driver], `"attachRequired":false`))
 		plugin := pattern
 		plugin.Name, plugin.Args = fmt.Sprint("plugin-", i), []string{"csi", "-name", driver, fmt.Sprint("-stage=", stages[driver])}
 		template.Spec.Containers = append(template.Spec.Containers, plugin)
@@ -45,12 +52,12 @@ func (k *Kind) InstallMoreDrivers(t T) {
 	k.AwaitRollout(t, "kube-system", name)
 }
 
-// StartAttacher confirms each attachment of LikeOSS, and gives the plugin a name for it that no other has.
+// StartAttacher confirms each attachment, and gives the plugin a name for it that no other has.
 func (k *Kind) StartAttacher(t T) {
 	t.Helper()
 	const attachments = "/apis/storage.k8s.io/v1/volumeattachments"
 	Watch(t, k.API, attachments+"?", func(c Change[storagev1.VolumeAttachment]) {
-		if a := c.Object; c.Type == "ADDED" && a.Spec.Attacher == LikeOSS {
+		if a := c.Object; c.Type == "ADDED" {
 			_, _, _ = k.Request(http.MethodPatch, attachments+"/"+a.Name+"/status",
 				fmt.Sprintf(`{"status":{"attached":true,"attachmentMetadata":{"attachment":%q}}}`, a.UID))
 		}

@@ -26,12 +26,14 @@ type Node struct {
 	T               T
 	Name, Namespace string
 	Dir             string
+	// Data has the contents of the volumes that its plugins serve.
+	Data string
 }
 
 // NewNode makes a node, and a namespace for its pods.
 func NewNode(t T, api *API) *Node {
 	t.Helper()
-	n := &Node{API: api, T: t, Name: Unique("node"), Namespace: api.Namespace(t), Dir: KubeletDir(t)}
+	n := &Node{API: api, T: t, Name: Unique("node"), Namespace: api.Namespace(t), Dir: KubeletDir(t), Data: TempDir(t)}
 	Create(t, api, "/api/v1/nodes", &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: n.Name}})
 	return n
 }
@@ -150,12 +152,23 @@ func (n *Node) AwaitDeleted(pods ...*corev1.Pod) {
 	}
 }
 
+// DeclareDriver makes a CSIDriver, with some more fields of its spec in JSON.
+func (a *API) DeclareDriver(t T, driver, fields string) {
+	t.Helper()
+	a.Do(t, http.MethodPost, "/apis/storage.k8s.io/v1/csidrivers", fmt.Sprintf(
+		`{"metadata":{"name":%q},"spec":{%s,"fsGroupPolicy":"None","volumeLifecycleModes":["Persistent","Ephemeral"]}}`, driver, fields))
+}
+
 // NewVolume makes a PersistentVolume and a claim bound to it. Both have the returned name, which is also the handle.
-func (a *API) NewVolume(t T, namespace, driver string, attributes map[string]string) string {
+func (a *API) NewVolume(t T, namespace, driver string, attributes map[string]string, options ...func(*corev1.PersistentVolumeSpec)) string {
 	t.Helper()
 	name := Unique("volume")
-	source := corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: driver, VolumeHandle: name, VolumeAttributes: attributes}}
-	a.createVolume(t, namespace, name, corev1.PersistentVolumeSpec{PersistentVolumeSource: source})
+	var spec corev1.PersistentVolumeSpec
+	spec.CSI = &corev1.CSIPersistentVolumeSource{Driver: driver, VolumeHandle: name, VolumeAttributes: attributes}
+	for _, option := range options {
+		option(&spec)
+	}
+	a.createVolume(t, namespace, name, spec)
 	return name
 }
 
@@ -175,11 +188,13 @@ func (a *API) NewLocalVolume(t T, namespace, node, path string) string {
 func (a *API) createVolume(t T, namespace, name string, spec corev1.PersistentVolumeSpec) {
 	t.Helper()
 	size := corev1.ResourceList{corev1.ResourceStorage: resource.MustParse("1Gi")}
-	modes := []corev1.PersistentVolumeAccessMode{corev1.ReadWriteMany}
-	spec.Capacity, spec.AccessModes, spec.ClaimRef = size, modes, &corev1.ObjectReference{Namespace: namespace, Name: name}
+	if spec.AccessModes == nil {
+		spec.AccessModes = []corev1.PersistentVolumeAccessMode{corev1.ReadWriteMany}
+	}
+	spec.Capacity, spec.ClaimRef = size, &corev1.ObjectReference{Namespace: namespace, Name: name}
 	Create(t, a, "/api/v1/persistentvolumes", &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: spec})
 	Create(t, a, In(namespace, "persistentvolumeclaims"), &corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: corev1.PersistentVolumeClaimSpec{
-		AccessModes: modes, VolumeName: name, StorageClassName: new(""), Resources: corev1.VolumeResourceRequirements{Requests: size},
+		AccessModes: spec.AccessModes, VolumeName: name, StorageClassName: new(""), Resources: corev1.VolumeResourceRequirements{Requests: size},
 	}})
 }
 
@@ -233,7 +248,7 @@ func TearDown(t T, path string) {
 // StartPlugin starts the fixture's CSI plugin for the node.
 func (n *Node) StartPlugin(driver string, flags ...string) *Process {
 	n.T.Helper()
-	plugin := Start(n.T, append([]string{"fixture", "csi", "-kubelet-dir", n.Dir, "-name", driver}, flags...)...)
+	plugin := Start(n.T, append([]string{"fixture", "csi", "-kubelet-dir", n.Dir, "-data", n.Data, "-name", driver}, flags...)...)
 	plugin.Await("ready")
 	return plugin
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -153,6 +154,16 @@ func (s *Scene) DaemonSet(options ...PodOption) *Workload {
 	return w
 }
 
+// BarePod starts one. It has no owner unless an option gives it one.
+func (s *Scene) BarePod(options ...PodOption) *Workload {
+	s.T.Helper()
+	w, meta, _, template := s.workload("", 1, options)
+	pod := &corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec}
+	pod.Name, w.Path = meta.Name, In(s.Namespace, "pods/"+meta.Name)
+	Create(s.T, s.API, In(s.Namespace, "pods"), pod)
+	return w
+}
+
 // IgnoreDisruptions is a Job's policy under which a deleted pod is no failure.
 var IgnoreDisruptions = &batchv1.PodFailurePolicy{Rules: []batchv1.PodFailurePolicyRule{{
 	Action:          batchv1.PodFailurePolicyActionIgnore,
@@ -180,6 +191,13 @@ func (k *Kind) FirstUse(volume string, pod types.UID) time.Time {
 		return time.Time{}
 	}
 	return info.ModTime()
+}
+
+// Count returns the number that a pod has last written to a volume, or zero.
+func (k *Kind) Count(volume string, pod types.UID) int {
+	text, _ := os.ReadFile(filepath.Join(k.Shared, volume, string(pod)))
+	count, _ := strconv.Atoi(string(text))
+	return count
 }
 
 // Working returns the pods that are Ready and have read and written the volumes' real contents, apart from the old ones.

@@ -25,7 +25,7 @@ linters:
             - github.com/moby/sys/mountinfo
             - golang.org/x/sys/unix
             - google.golang.org/grpc
-            - k8s.io/kubelet/pkg/apis/pluginregistration # a gRPC service, and nothing of the cluster's
+            - google.golang.org/protobuf
             - github.com/fusewatch/fusewatch/pkg/internal/drivers
             - github.com/fusewatch/fusewatch/pkg/internal/fault
             - github.com/fusewatch/fusewatch/pkg/internal/kubelet

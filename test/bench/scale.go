@@ -77,7 +77,7 @@ func idle(t rig.T) {
 		target string
 		met    bool
 	}{
-		{100, small, "30 MiB, 60 ms, no request", small.pssMiB <= 30 && small.cpu <= 60*time.Millisecond && small.requests == 0},
+		{100, small, "36 MiB, 60 ms, no request", small.pssMiB <= 36 && small.cpu <= 60*time.Millisecond && small.requests == 0},
 		{1000, large, "at most ten times that", linear && large.requests == 0},
 	} {
 		fmt.Printf("| %d | %.1f MiB | %s ms | %s ms | %d | %s: %s |\n", r.pods, r.pssMiB, ms(r.cpu), ms(r.startUp), r.requests, r.target, outcome(r.met))

@@ -17,13 +17,19 @@ func render(flags string) (manifests, problem string) {
 
 func TestValuesShapeTheManifests(t *testing.T) {
 	const admission = "--api-versions admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy"
+	const secrets = `--set-json repairSecrets=[{"namespace":"a","name":"one"},{"namespace":"b","name":"three"},{"namespace":"a","name":"2"}]`
 	for flags, c := range map[string]struct{ with, without []string }{
-		"":                                     {[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]"}, []string{"eviction", "ValidatingAdmissionPolicy", "PodMonitor"}},
-		"--set config.method=evict":            {[]string{"pods/eviction"}, []string{"verbs: [delete]", "pods/status"}},
-		"--set config.restage=false":           {nil, []string{"[nodes]"}},
-		"--set config.ownerKinds={ReplicaSet}": {nil, []string{"[jobs]", "pods/status"}},
-		"--set-json config.ownerKinds=[]":      {nil, []string{"[jobs]"}},
-		admission:                              {[]string{"ValidatingAdmissionPolicyBinding"}, nil},
+		"":                                        {[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]"}, []string{"csidrivers", "secrets", "eviction", "ValidatingAdmissionPolicy", "PodMonitor"}},
+		"--set config.method=evict":               {[]string{"pods/eviction"}, []string{"verbs: [delete]", "pods/status"}},
+		"--set config.restage=false":              {nil, []string{"[nodes]"}},
+		"--set config.ownerKinds={ReplicaSet}":    {nil, []string{"[jobs]", "pods/status"}},
+		"--set-json config.ownerKinds=[]":         {nil, []string{"[jobs]"}},
+		"--set config.repair=first":               {[]string{"csidrivers"}, []string{"secrets"}},
+		secrets:                                   {nil, []string{"secrets"}},
+		secrets + " --set config.repair=fallback": {[]string{`namespace: "a"`, `[secrets], resourceNames: ["one","2"], verbs: [get]`, `resourceNames: ["three"]`}, nil},
+		// An upgrade from the first release with --reuse-values has no such key.
+		"--set config.repair=first --set-json repairSecrets=null": {nil, []string{"secrets"}},
+		admission: {[]string{"ValidatingAdmissionPolicyBinding"}, nil},
 		admission + " --set admissionPolicy.enabled=false":       {nil, []string{"ValidatingAdmissionPolicy"}},
 		"--set kubeletDir=/var/lib/k0s/kubelet":                  {[]string{`mountPath: "/var/lib/k0s/kubelet"`}, []string{"/var/lib/kubelet"}},
 		"--set-json tolerations=[] --set-json triggers=[]":       {[]string{"key: " + rig.Taint, "--triggers=none"}, []string{"- operator: Exists"}},
@@ -48,6 +54,7 @@ func TestBadValuesAreRefused(t *testing.T) {
 	for value, want := range map[string]string{
 		"dryRun=true": "dryRun", "config.dryrun=true": "dryrun", "config.method=kill": "method",
 		"config.maxGracePeriod=30": "maxGracePeriod", "kubeletDir=relative": "kubeletDir",
+		"config.repair=true": "repair", "repairSecrets[0].namespace=a": "name", "repairSecrets[0].namespace=a,repairSecrets[0].name=": "name",
 	} {
 		if manifests, problem := render("--set " + value); manifests != "" || !strings.Contains(problem, want) {
 			t.Errorf("%s gave %q", value, problem)

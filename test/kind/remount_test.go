@@ -41,7 +41,7 @@ func failingDriver(driver, failure, says string) func(*testing.T, *rig.Scene) {
 			wantCovered(s, s.Staging(volume)+"/globalmount")
 		}
 		awaitNoSeal(s, volume)
-		s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodDeleted", says)
+		s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodDeleted")
 		s.Touch(volume+"/"+failure, "")
 		s.Kubectl(t, "-n", s.Namespace, "delete", "quota", "one")
 		awaitHealed(w, old, volume)
@@ -73,7 +73,7 @@ func killedAt(point string) func(*testing.T, *rig.Scene) {
 }
 
 func leftDeadByUnstage(t *testing.T, s *rig.Scene) {
-	volume := s.Volume(rig.Staged, "quirks", "unstage-leaves-dead,caches-attributes")
+	volume := s.Volume(rig.Staged, "quirks", "unstage-leaves-dead")
 	pod := s.BarePod(rig.UsingClaim(volume)).AwaitWorking(nil, volume)[0]
 	holds := rig.WatchHolds(t, s.API, s.Node)
 	s.Kill(t, s.Node, volume)

@@ -284,12 +284,10 @@ func startContainer(t T, pod *corev1.Pod, from, to, propagation string) *Process
 	Mountpoint(t, root)
 	Check(t, unix.Mount("tmpfs", root, "tmpfs", 0, ""))
 	const script = `root=$1 from=$2 to=$3
-for hierarchy in /sys/fs/cgroup/pids /sys/fs/cgroup; do [ -e $hierarchy/cgroup.procs ] && break; done
-mkdir -p $hierarchy/kubepods/pod$4 && echo $$ >$hierarchy/kubepods/pod$4/cgroup.procs
 cd $root && mkdir -p old .$to && cp $(which busybox) .
 mount --rbind $from .$to && pivot_root . old && /busybox umount -l /old
 echo ready && exec /busybox sleep 9999`
-	container := Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", script, "sh", root, from, to, string(pod.UID))
+	container := Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", JoinPod(pod)+script, "sh", root, from, to)
 	container.Await("ready")
 	return container
 }

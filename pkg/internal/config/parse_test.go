@@ -32,7 +32,8 @@ podSelector: tier!=database
 ownerKinds: [StatefulSet, CloneSet.apps.kruise.io]
 driverSettings:
   csi.juicefs.com: {hold: false}
-  a.example: {wait: 5s, reach: propagated, restores: missing, holdUntil: detach}
+  a.example: {wait: 5s, reach: propagated, restores: missing, holdUntil: detach, remount: false}
+repair: fallback
 abortHungAfter: 10m
 hostPaths: [/var/lib/lxcfs/]
 `
@@ -47,7 +48,8 @@ func TestEveryKeyTakesEffect(t *testing.T) {
 	want.DriverSettings["csi.juicefs.com"] = profile.Profile{
 		Wait: 30 * time.Second, Reach: profile.Propagated, Restores: profile.RestoresNothing, HoldUntil: profile.Nothing, NoHold: true,
 	}
-	want.DriverSettings["a.example"] = profile.Profile{Wait: 5 * time.Second, Reach: profile.Propagated, Restores: profile.RestoresMissing, HoldUntil: profile.Detach}
+	want.DriverSettings["a.example"] = profile.Profile{Wait: 5 * time.Second, Reach: profile.Propagated, Restores: profile.RestoresMissing, HoldUntil: profile.Detach, NoRemount: true}
+	want.Repair = RepairFallback
 	want.AbortHungAfter, want.HostPaths = 10*time.Minute, []string{"/var/lib/lxcfs"}
 	for _, text := range []string{full, "\ufeff" + strings.ReplaceAll(full, "\n", "\r\n"), "---\n" + full + "---\n"} {
 		if got, err := Parse([]byte(text)); err != nil || !reflect.DeepEqual(got, want) {
@@ -101,6 +103,7 @@ func TestErrorsNameTheLineAndTheKey(t *testing.T) {
 		"dryRun: true\ndryRun: false":              `line 2: key "dryRun": given twice`,
 		"dryRun: true\n---\ndryRun: false":         `line 3: a second YAML document`,
 		"version: 2":                               `line 1: key "version": want 1`,
+		"repair: true":                             `line 1: key "repair": want never or fallback or first`,
 		"method: kill":                             `line 1: key "method": want delete or evict`,
 		"maxGracePeriod: 30":                       `line 1: key "maxGracePeriod": want a duration`,
 		"maxGracePeriod: 10ms":                     `line 1: key "maxGracePeriod": want 0, or at least 1s`,

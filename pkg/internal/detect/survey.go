@@ -288,7 +288,11 @@ func (o *owner) surveyed(v view, scan uint64) {
 	for _, c := range o.records.dueProbes(scan) {
 		o.probeInHelper(c)
 	}
-	o.lookAtDrivers()
+	// An agent that starts late may never see a mount of the driver whose volume is dead in a container.
+	unasked := func(name string) bool { return o.records.drivers[name].Endpoint == "" }
+	if slices.ContainsFunc(o.lookAtDrivers(), unasked) {
+		o.tracker.Discover(o.ctx, true)
+	}
 	if o.publish(); scan > 0 {
 		o.updateHealth(func(h *fault.Health) { h.LastScan = time.Now() })
 	}

@@ -10,7 +10,8 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
-	registration "k8s.io/kubelet/pkg/apis/pluginregistration/v1"
+	"google.golang.org/protobuf/encoding/protowire"
+	"google.golang.org/protobuf/types/known/emptypb"
 )
 
 // accepts reports whether a socket accepts connections. It does not block.
@@ -51,11 +52,30 @@ func askRegistrar(ctx context.Context, socket string) (name, endpoint string, er
 		return "", "", err
 	}
 	defer client.Close()
-	info, err := registration.NewRegistrationClient(client).GetInfo(ctx, &registration.InfoRequest{})
-	if err != nil || info.GetType() != registration.CSIPlugin {
+	// The answer's type is in a module of Kubernetes, which the kernel side does not import. It has only strings.
+	const kindField, nameField, endpointField = 1, 2, 3
+	var answer emptypb.Empty
+	err = client.Invoke(ctx, "/pluginregistration.Registration/GetInfo", &emptypb.Empty{}, &answer)
+	info := stringFields(answer.ProtoReflect().GetUnknown())
+	if err != nil || info[kindField] != "CSIPlugin" {
 		return "", "", err
 	}
-	return info.GetName(), cmp.Or(info.GetEndpoint(), socket), nil
+	return info[nameField], cmp.Or(info[endpointField], socket), nil
+}
+
+func stringFields(message []byte) map[protowire.Number]string {
+	fields := map[protowire.Number]string{}
+	for len(message) > 0 {
+		number, kind, size := protowire.ConsumeField(message)
+		if size < 0 {
+			break
+		}
+		if _, _, tag := protowire.ConsumeTag(message); kind == protowire.BytesType {
+			fields[number], _ = protowire.ConsumeString(message[tag:])
+		}
+		message = message[size:]
+	}
+	return fields
 }
 
 // askPlugin asks a driver's node plugin whether it stages volumes.

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
@@ -15,7 +16,7 @@ const moveMountBeneath = 0x200
 const byDescriptors = unix.MOVE_MOUNT_F_EMPTY_PATH | unix.MOVE_MOUNT_T_EMPTY_PATH
 
 // errMoved means that the table no longer shows the namespace as it is.
-var errMoved = errors.New("the container's mounts keep changing")
+var errMoved = fmt.Errorf("the container's mounts keep changing: %w", fault.ErrTryAgain)
 
 // propagation is how a new mount relates to the host's, of which it is a copy.
 type propagation uint64

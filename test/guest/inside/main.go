@@ -17,16 +17,20 @@ import (
 
 // Each scenario gets a node of its own.
 var scenarios = map[string]func(rig.T, *rig.Node){
-	"heal":              ebpfHeals,
-	"heal-and-overflow": ebpfHealsAndOverflows,
-	"heal-by-hint":      aHintHeals,
-	"causes-by-fentry":  func(t rig.T, node *rig.Node) { eachDeathHasItsCause(t, node, "fentry") },
-	"causes-by-kprobe":  func(t rig.T, node *rig.Node) { eachDeathHasItsCause(t, node, "kprobe") },
-	"deaths-by-hint":    eachDeathGivesAHint,
-	"fanotify":          fanotifySeesADeath,
-	"no-fanotify":       theScanStandsInForFanotify,
-	"request-timeout":   aRequestTimeoutEndsInAHeal,
-	"autofs":            anIdleAutomountExpires,
+	"heal":                ebpfHeals,
+	"heal-and-overflow":   ebpfHealsAndOverflows,
+	"heal-by-hint":        aHintHeals,
+	"causes-by-fentry":    func(t rig.T, node *rig.Node) { eachDeathHasItsCause(t, node, "fentry") },
+	"causes-by-kprobe":    func(t rig.T, node *rig.Node) { eachDeathHasItsCause(t, node, "kprobe") },
+	"deaths-by-hint":      eachDeathGivesAHint,
+	"fanotify":            fanotifySeesADeath,
+	"no-fanotify":         theScanStandsInForFanotify,
+	"request-timeout":     aRequestTimeoutEndsInAHeal,
+	"repair":              aPodIsRepaired,
+	"repair-on-top":       aPodIsRepairedOnTop,
+	"invalidated-subpath": anInvalidatedSubPathIsDeclined,
+	"no-repair":           aRepairIsDeclined,
+	"autofs":              anIdleAutomountExpires,
 }
 
 func main() {

@@ -6,7 +6,7 @@ COPY go.mod go.sum ./
 COPY cmd cmd
 COPY pkg pkg
 ARG VERSION=devel
-RUN CGO_ENABLED=0 go build -trimpath -buildvcs=false \
+RUN CGO_ENABLED=0 go build -tags grpcnotrace -trimpath -buildvcs=false \
     -ldflags "-s -w -X github.com/fusewatch/fusewatch/pkg/cli.version=${VERSION}" -o /fusewatch ./cmd/fusewatch
 
 FROM scratch

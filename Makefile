@@ -6,7 +6,8 @@ export GOFLAGS += -trimpath -buildvcs=false
 export CGO_ENABLED := 0
 
 cache := $(FUSEWATCH_CACHE)
-build := go build -ldflags '-s -w -X github.com/fusewatch/fusewatch/pkg/cli.version=$(VERSION)'
+# gRPC's tracing pages would link html/template, which keeps the linker from dropping unused methods: 5 MB in all.
+build := go build -tags grpcnotrace -ldflags '-s -w -X github.com/fusewatch/fusewatch/pkg/cli.version=$(VERSION)'
 race := CGO_ENABLED=1 GOFLAGS='$(GOFLAGS) -race'
 PARALLEL = 8
 rig = hack/recap.sh go test -tags rig -count=1 -v -timeout 60m -parallel $(PARALLEL) $(if $(RUN),-run '$(RUN)')

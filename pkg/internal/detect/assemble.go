@@ -165,6 +165,7 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 	}
 	for _, use := range connection.Uses {
 		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true, HostPoints: slices.Sorted(maps.Keys(c.hostPoints))}
+		f.Nested = use.Nested || use.Kind == fault.SubPath && c.liesInVolumeOf(use.Pod)
 		// A plug on a staging directory propagates to the binds of that directory, where a container may have written already.
 		if target := r.layout.targets[use.Path]; target.Plug && target.Covers {
 			f.State = fault.Missing
@@ -190,7 +191,7 @@ func (r *records) addSighting(s *fault.Snapshot, c *conn, condition fault.Condit
 		Use: c.volumeOf(seen.pod), Condition: condition,
 		Where: fault.InContainer, KubeletMade: c.kubeletMade, Placing: seen.placing, HostPoints: slices.Sorted(maps.Keys(c.hostPoints)),
 	}
-	f.Pod, f.Path = seen.pod, seen.path
+	f.Pod, f.Path, f.Nested = seen.pod, seen.path, c.liesInVolumeOf(seen.pod)
 	if !r.outdated(c) {
 		f.Supply = r.supplyOf(f.Volume)
 		for _, use := range r.view.records[seen.pod] {

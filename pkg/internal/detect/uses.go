@@ -75,6 +75,12 @@ func (c *conn) volumeOf(pod fault.PodUID) (found fault.Use) {
 	return found
 }
 
+// liesInVolumeOf reports whether a pod has or had a connection inside one of its volumes. Its subPath of that does not show this.
+func (c *conn) liesInVolumeOf(pod fault.PodUID) bool {
+	nested := func(use fault.Use) bool { return use.Nested && use.Pod == pod }
+	return slices.ContainsFunc(c.uses(), nested) || slices.ContainsFunc(c.former, nested)
+}
+
 // mended returns when a live connection was last mounted where a dead one was. An unmount
 // alone shows nothing: daemons and their supervisors do that whether or not a repair follows.
 func (r *records) mended(c *conn) (last time.Time) {

@@ -18,8 +18,6 @@ type Plugin struct {
 	client       *grpc.ClientConn
 	node         csi.NodeClient
 	capabilities []csi.NodeServiceCapability_RPC_Type
-	// hasSecrets is set once a call has carried a Secret. The plugin may then quote it in any error.
-	hasSecrets bool
 }
 
 // Connect asks a plugin what it can do.
@@ -53,7 +51,7 @@ func (p *Plugin) Stages() bool {
 // Unstage is given the request with which the volume is staged, for what its errors may reveal.
 func (p *Plugin) Unstage(ctx context.Context, handle, staging string, r fault.Request) error {
 	_, err := p.node.NodeUnstageVolume(ctx, &csi.NodeUnstageVolumeRequest{VolumeId: handle, StagingTargetPath: staging})
-	return p.explain("NodeUnstageVolume", r, err)
+	return explain("NodeUnstageVolume", r, err)
 }
 
 // Stage stages a volume.
@@ -62,7 +60,7 @@ func (p *Plugin) Stage(ctx context.Context, handle, staging string, r fault.Requ
 		VolumeId: handle, StagingTargetPath: staging, VolumeCapability: p.capabilityFor(r),
 		PublishContext: r.Attachment, VolumeContext: r.Attributes, Secrets: r.Secrets,
 	})
-	return p.explain("NodeStageVolume", r, err)
+	return explain("NodeStageVolume", r, err)
 }
 
 // Publish publishes a volume. It leaves the staging path out where kubelet does.
@@ -74,7 +72,7 @@ func (p *Plugin) Publish(ctx context.Context, handle, staging, target string, r 
 		VolumeId: handle, StagingTargetPath: staging, TargetPath: target, VolumeCapability: p.capabilityFor(r), Readonly: r.ReadOnly,
 		PublishContext: r.Attachment, VolumeContext: r.Attributes, Secrets: r.Secrets,
 	})
-	return p.explain("NodePublishVolume", r, err)
+	return explain("NodePublishVolume", r, err)
 }
 
 func (p *Plugin) capabilityFor(r fault.Request) *csi.VolumeCapability {
@@ -106,8 +104,8 @@ func (p *Plugin) accessMode(mode fault.AccessMode) csi.VolumeCapability_AccessMo
 
 // explain drops the plugin's own words if it has a Secret. Drivers put whole requests
 // and command lines into their errors, in any encoding, so no filter would be safe.
-func (p *Plugin) explain(call string, r fault.Request, err error) error {
-	if p.hasSecrets = p.hasSecrets || len(r.Secrets) > 0; err == nil {
+func explain(call string, r fault.Request, err error) error {
+	if err == nil {
 		return nil
 	}
 	switch answer := status.Convert(err); {
@@ -115,7 +113,7 @@ func (p *Plugin) explain(call string, r fault.Request, err error) error {
 		return fmt.Errorf("%s failed with %s: %w", call, answer.Code(), fault.ErrTryAgain)
 	case answer.Code() == codes.DeadlineExceeded, answer.Code() == codes.Canceled:
 		return fmt.Errorf("%s was not answered in time", call)
-	case p.hasSecrets:
+	case r.Confidential:
 		return fmt.Errorf("%s failed with %s; the driver's log has the message, which may quote a Secret", call, answer.Code())
 	default:
 		return fmt.Errorf("%s failed with %s: %.300q", call, answer.Code(), answer.Message())

@@ -96,6 +96,8 @@ type Use struct {
 	Name   string // the PersistentVolume's name, or the pod's own name for an inline volume
 	Volume Volume
 	Path   string
+	// Nested is set if it is a mount inside the volume, and not the volume's own.
+	Nested bool
 }
 
 // Condition is what is known of one connection's health.

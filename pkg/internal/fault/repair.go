@@ -17,6 +17,8 @@ type Reattach struct {
 type Swap struct {
 	Dead Device
 	Live string
+	// Within is a path on the host to which the swap is confined, if that is less than all of Live.
+	Within string
 }
 
 // Propagating is a container's mount that follows the host's.
@@ -77,6 +79,8 @@ type Request struct {
 	Attributes   map[string]string
 	Attachment   map[string]string
 	Secrets      map[string]string
+	// Confidential is set if the driver gets a Secret for the volume, in this call or another.
+	Confidential bool
 }
 
 // AccessMode is a PersistentVolume's.

@@ -28,7 +28,10 @@ type guard struct {
 	locks   []lock
 	targets []fault.Use
 	// emptied has each path that may be bare through the remount, with a copy of the dead mount that it had, or -1.
-	emptied map[string]int
+	emptied  map[string]int
+	hadMount map[string]bool
+	// awaited is the path that the driver is to mount on, until it has.
+	awaited string
 
 	changed      chan struct{}
 	stopWatching func()
@@ -40,7 +43,7 @@ func newGuard(dir kubelet.Dir, volume fault.Volume) (*guard, error) {
 		return nil, err
 	}
 	ctx, cancel := context.WithCancel(context.Background())
-	g := &guard{dir: dir, volume: volume, staging: dir.StagingPath(volume), below: newUndersides(), emptied: map[string]int{}, changed: make(chan struct{})}
+	g := &guard{dir: dir, volume: volume, staging: dir.StagingPath(volume), below: newUndersides(), emptied: map[string]int{}, hadMount: map[string]bool{}, changed: make(chan struct{})}
 	stopped := make(chan struct{})
 	go func() {
 		defer close(stopped)
@@ -76,7 +79,17 @@ func (g *guard) takeTarget(ctx context.Context, pod fault.PodUID, name string) e
 		return err
 	}
 	g.locks = append(g.locks, l)
+	if err := g.below.checkEmpty(path); err != nil {
+		return err
+	}
+	_, g.hadMount[path] = topAt(path)
 	return g.seal(fault.Use{Pod: pod, Path: path})
+}
+
+// isUnpublished reports whether a target has lost its dead mount since it was sealed, as when its pod is stopping.
+func (g *guard) isUnpublished(path string) bool {
+	_, mounted := topAt(path)
+	return g.hadMount[path] && !mounted
 }
 
 func (g *guard) seal(target fault.Use) error {
@@ -91,10 +104,27 @@ func (g *guard) seal(target fault.Use) error {
 
 // keepDeadMount is called before a path may become bare. If the remount fails, the path gets its dead mount back.
 func (g *guard) keepDeadMount(path string) {
-	g.emptied[path] = -1
-	if top, mounted := topAt(path); mounted && ended(top) {
-		g.emptied[path], _ = source{root: path, below: ".", in: top.Source()}.clone()
+	switch top, mounted := topAt(path); {
+	case !mounted:
+		g.emptied[path] = -1
+	case ended(top), top.Plug:
+		g.emptied[path] = copyOf(top)
 	}
+}
+
+// copyOf returns -1 if it fails. The copy has no peers, so that nothing mounted on it later reaches other pods.
+func copyOf(m mounts.Mount) int {
+	clone, err := source{root: m.Path, below: ".", in: m.Source()}.clone()
+	if err == nil && setPropagation(clone, private) != nil {
+		_ = unix.Close(clone)
+		return -1
+	}
+	return clone
+}
+
+// putBack mounts a copy on a bare path.
+func putBack(path string, clone int) error {
+	return plug(path, func() (int, error) { return unix.FcntlInt(uintptr(clone), unix.F_DUPFD_CLOEXEC, 0) })
 }
 
 // makeBare detaches the dead mounts at a path.
@@ -113,75 +143,40 @@ func (g *guard) makeBare(path string) error {
 	}
 }
 
-// during makes a call, and meanwhile stops each pod that is published from the bare staging directory.
-func (g *guard) during(call func() error) error {
+// during makes a call about a path, and meanwhile answers each change of the host's mounts.
+func (g *guard) during(path string, call func() error) error {
+	g.awaited = path
 	done := make(chan error, 1)
 	go func() { done <- call() }()
 	var unguarded error
 	for {
 		select {
 		case err := <-done:
-			return errors.Join(err, unguarded, g.stopLatecomers())
+			return errors.Join(err, unguarded, g.react())
 		case <-g.changed:
-			if err := g.stopLatecomers(); err != nil {
+			if err := g.react(); err != nil {
 				unguarded = err
 			}
 		}
 	}
 }
 
-// bareBinds returns the pods' targets that are binds of the staging directory itself, covered or not.
-func (g *guard) bareBinds() (binds []mounts.Attachment) {
-	table, err := mounts.Read(ownTable)
-	if err != nil {
-		return nil
-	}
-	bare := table.FolderAt(filepath.Dir(g.staging))
-	bare.Path += "/" + filepath.Base(g.staging)
-	for _, path := range table.PathsOf(bare) {
-		if place, known := g.dir.Locate(path); known && place.Kind == fault.CSI && !place.Nested {
-			binds = append(binds, table.Stack(path)...)
-		}
-	}
-	return slices.DeleteFunc(binds, func(m mounts.Attachment) bool { return m.Origin() != bare })
-}
-
-// stopLatecomers turns each such target into a sealed, empty one. Its pod gets a plug, and then a remount of its own.
-func (g *guard) stopLatecomers() (errs error) {
-	for _, bind := range g.bareBinds() {
-		pod, _ := g.dir.PodOf(bind.Path)
-		if err := errors.Join(unlessMissing(g.below.seal(g.staging)), g.seal(fault.Use{Pod: pod, Path: bind.Path})); err != nil {
-			errs = errors.Join(errs, err)
-			continue
-		}
-		for _, path := range []string{g.staging, bind.Path} {
-			if _, known := g.emptied[path]; !known {
-				g.emptied[path] = -1
-			}
-		}
-		errs = errors.Join(errs, detachPlain(bind.Path))
-	}
-	return errs
-}
-
-func unlessMissing(err error) error {
-	if errors.Is(err, unix.ENOENT) {
-		return nil
-	}
-	return err
-}
-
-// detachPlain takes a mount of the node's disk off a path that was bare a moment ago.
-func detachPlain(path string) error {
-	fd, err := open(path)
-	if err != nil {
+func (g *guard) react() error {
+	err := g.stopLatecomers()
+	if top, mounted := topAt(g.awaited); !mounted || ended(top) {
 		return err
 	}
-	defer unix.Close(fd)
-	if top, mounted := topAt(path); !mounted || top.IsFUSE() || top.Type == "autofs" {
-		return nil
+	path := g.awaited
+	if _, sealed := g.below.sealed(path); sealed {
+		processes := kubelet.ProcessesByPod()
+		for _, target := range g.targets {
+			if path == target.Path || path == g.staging {
+				err = errors.Join(err, restrictFollowers(g.below.folder(path), processes[target.Pod]))
+			}
+		}
 	}
-	return unmount(fd, path)
+	g.awaited = ""
+	return err
 }
 
 // finish covers the paths that are bare, the staging path first so that no further pod gets that, and lifts the seals.
@@ -226,8 +221,7 @@ func (g *guard) cover(path string) {
 	} else {
 		_ = detachPlain(path)
 	}
-	putBack := func() (int, error) { return unix.FcntlInt(uintptr(dead), unix.F_DUPFD_CLOEXEC, 0) }
-	if dead < 0 || plug(path, putBack) != nil {
+	if dead < 0 || putBack(path, dead) != nil {
 		_ = plug(path, newDeadPlug)
 	}
 }

@@ -3,7 +3,6 @@ package hostmount
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"runtime"
 
@@ -19,6 +18,8 @@ type namespace struct {
 	process kubelet.Process // one that is in it
 	calls   chan func()
 }
+
+var hostProcess = kubelet.Process{PID: "1"}
 
 // errForeign is for a namespace whose mounts a container may change. The kernel would not
 // lock the flags of a mount that is put there, so a read-only one could be made writable.
@@ -91,25 +92,23 @@ func (n *namespace) do(f func() error) error {
 	return <-done
 }
 
-// maxTable is far above any real container's table. A privileged one could make its own fill the agent's memory.
-const maxTable = 16 << 20
-
 // table has paths from the namespace's root, whatever root its processes have chosen.
 func (n *namespace) table() (table *mounts.Table, err error) {
-	err = n.do(func() error {
-		file, err := os.Open("thread-self/mountinfo")
-		if err != nil {
-			return err
-		}
-		defer file.Close()
-		text, err := io.ReadAll(io.LimitReader(file, maxTable))
-		if len(text) == maxTable {
-			return errors.New("a container has too many mounts")
-		}
-		table = mounts.Parse(text)
+	read := mounts.ReadUntrusted
+	if n.process == hostProcess {
+		read = mounts.Read
+	}
+	err = n.do(func() (err error) {
+		table, err = read("thread-self/mountinfo")
 		return err
 	})
 	return table, err
+}
+
+// mayHave looks for some mounts from outside a namespace. In doubt, they are there.
+func mayHave(process kubelet.Process, find func(*mounts.Table) [][]mounts.Attachment) bool {
+	table, err := mounts.ReadUntrusted("/proc/" + process.PID + "/mountinfo")
+	return errors.Is(err, mounts.ErrTooLarge) || err == nil && len(find(table)) > 0
 }
 
 // descriptorPath names a descriptor for a call that takes only paths, on a namespace's thread.

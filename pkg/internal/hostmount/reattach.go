@@ -22,7 +22,15 @@ type reattachment struct {
 	fault.Reattach
 	dir  kubelet.Dir
 	host *mounts.Table
-	live map[fault.Device][]source // by the dead connection
+	live map[fault.Device][]liveVolume // by the dead connection
+}
+
+// liveVolume is the host's live mount of a volume.
+type liveVolume struct {
+	source
+	mount mounts.Mount
+	// allowed is the folder that a swap must stay in.
+	allowed string
 }
 
 func reattach(ctx context.Context, dir kubelet.Dir, what fault.Reattach) ([]fault.Holder, error) {
@@ -34,7 +42,7 @@ func reattach(ctx context.Context, dir kubelet.Dir, what fault.Reattach) ([]faul
 		return nil, err
 	}
 	defer l.release()
-	r := &reattachment{Reattach: what, dir: dir, live: map[fault.Device][]source{}}
+	r := &reattachment{Reattach: what, dir: dir, live: map[fault.Device][]liveVolume{}}
 	if err := r.findSources(); err != nil {
 		return nil, err
 	}
@@ -63,10 +71,12 @@ func (r *reattachment) findSources() (err error) {
 				root = path.Clean(to)
 			}
 		}
-		if m, _ := r.host.Containing(root); !m.IsFUSE() || ended(m) {
+		m, _ := r.host.Containing(root)
+		if !m.IsFUSE() || ended(m) {
 			return fmt.Errorf("the host no longer has a live mount at %.200q: %w", root, fault.ErrTryAgain)
 		}
-		r.live[swap.Dead] = append(r.live[swap.Dead], source{root: root, below: ".", in: r.host.FolderAt(root)})
+		all := source{root: root, below: ".", in: r.host.FolderAt(root)}
+		r.live[swap.Dead] = append(r.live[swap.Dead], liveVolume{all, m, r.host.FolderAt(cmp.Or(swap.Within, root)).Path})
 	}
 	return nil
 }
@@ -82,13 +92,21 @@ func (r *reattachment) isDeadVolume(m mounts.Mount) bool {
 // That covers a subPath that kubelet has expanded, or has reached through links.
 func (r *reattachment) sourceFor(dead mounts.Mount) (found source, err error) {
 	had := dead.Origin().Path
-	for _, s := range r.live[dead.Device] {
-		if fault.Within(had, s.in.Path) && len(s.in.Path) > len(found.in.Path) {
-			found = s
+	// A plug has stood in for all of the volume, whichever folder of its file system the driver publishes.
+	if volumes := r.live[dead.Device]; dead.Plug && had == "/" && len(volumes) == 1 {
+		return volumes[0].source, nil
+	}
+	for _, v := range r.live[dead.Device] {
+		switch {
+		case !fault.Within(had, v.allowed), !fault.Within(had, v.in.Path), v.mount.Type != dead.Type:
+		case v.in.Path == found.in.Path && v.in != found.in:
+			return source{}, fmt.Errorf("the mount at %.200q could be of either of two volumes", dead.Path)
+		case len(v.in.Path) > len(found.in.Path):
+			found = v.source
 		}
 	}
 	if found.root == "" {
-		return source{}, fmt.Errorf("the mount at %.200q was of a folder that the new mount does not have", dead.Path)
+		return source{}, fmt.Errorf("the mount at %.200q was not of the volume as the host has it now", dead.Path)
 	}
 	found.below = cmp.Or(strings.Trim(strings.TrimPrefix(had, found.in.Path), "/"), ".")
 	return found, nil
@@ -152,7 +170,7 @@ func (r *reattachment) propagationOf(process kubelet.Process, old mounts.Attachm
 
 // renewBinds is for the binds from which kubelet starts containers: of subPaths, and of local volumes.
 func (r *reattachment) renewBinds() error {
-	host, err := enter(kubelet.Process{PID: "1"})
+	host, err := enter(hostProcess)
 	if err != nil {
 		return err
 	}
@@ -196,11 +214,7 @@ func (r *reattachment) rebind(host *namespace, old mounts.Attachment) error {
 // holdersIn names the processes that have a dead mount in a namespace which may not be entered.
 func (r *reattachment) holdersIn(foreign []kubelet.Process) (holders []fault.Holder) {
 	for _, process := range foreign {
-		table, err := mounts.Read("/proc/" + process.PID + "/mountinfo")
-		if err != nil || len(holders) == maxHolders {
-			continue
-		}
-		if len(under(r.isDeadVolume)(table)) > 0 {
+		if len(holders) < maxHolders && mayHave(process, under(r.isDeadVolume)) {
 			holders = append(holders, holder(process, fault.UserNamespace))
 		}
 	}
@@ -224,10 +238,9 @@ func (r *reattachment) lost() (l lost) {
 
 // checkAnswers asks each daemon whose mount the containers have been given.
 func (r *reattachment) checkAnswers(ctx context.Context) error {
-	for _, sources := range r.live {
-		for _, s := range sources {
-			m, _ := r.host.Containing(s.root)
-			if err := awaitAnswer(ctx, m); err != nil {
+	for _, volumes := range r.live {
+		for _, v := range volumes {
+			if err := awaitAnswer(ctx, v.mount); err != nil {
 				return fmt.Errorf("%w: %w", err, fault.ErrTryAgain)
 			}
 		}

@@ -82,6 +82,9 @@ func (r *remounting) stage(ctx context.Context) error {
 	if err := r.checkAllDead(); err != nil {
 		return err
 	}
+	if err := unlessMissing(g.below.checkEmpty(path)); err != nil {
+		return err
+	}
 	request, err := withContext(*r.Stage, filepath.Dir(path), r.Volume)
 	if err != nil {
 		return err
@@ -89,20 +92,21 @@ func (r *remounting) stage(ctx context.Context) error {
 	unstage := func() error { return r.plugin.Unstage(ctx, r.Volume.Handle, path, request) }
 	g.keepDeadMount(path)
 	// Some drivers leave the dead mount, some fail on it, and some mount nothing until an unstage has succeeded.
-	unstaged := g.during(unstage)
+	unstaged := g.during(path, unstage)
 	if errors.Is(unstaged, fault.ErrTryAgain) || ctx.Err() != nil {
 		return cmp.Or(unstaged, ctx.Err())
 	}
-	if err := g.makeBare(path); err != nil {
+	if live, err := r.empty(ctx, path); live || err != nil {
 		return err
 	}
-	if unstaged != nil {
-		unstaged = g.during(unstage)
+	// A driver that stages when it publishes may have served a new pod meanwhile.
+	if unstaged != nil && r.checkAllDead() == nil {
+		unstaged = g.during(path, unstage)
 	}
 	if err := makeDirectory(path); err != nil {
 		return err
 	}
-	if err := g.during(func() error { return r.plugin.Stage(ctx, r.Volume.Handle, path, request) }); err != nil {
+	if err := g.during(path, func() error { return r.plugin.Stage(ctx, r.Volume.Handle, path, request) }); err != nil {
 		return err
 	}
 	if err = r.checkMounted(ctx, "NodeStageVolume", path); err != nil && unstaged != nil {
@@ -128,7 +132,7 @@ func (r *remounting) checkAllDead() error {
 func (r *remounting) publishAll(ctx context.Context, results fault.Remounted) error {
 	began := time.Now()
 	for _, t := range r.Targets {
-		if t.Publish == nil || time.Since(began) > publishingTime || ctx.Err() != nil {
+		if t.Publish == nil || time.Since(began) > publishingTime || ctx.Err() != nil || r.guard.isUnpublished(r.guard.dir.TargetPath(t.Pod, t.Name)) {
 			continue
 		}
 		switch err := r.publish(ctx, t); {
@@ -151,16 +155,22 @@ func (r *remounting) publish(ctx context.Context, t fault.Target) error {
 	}
 	// Most drivers do nothing if the target has a mount, dead or not.
 	g.keepDeadMount(path)
-	if err := g.makeBare(path); errors.Is(err, errNotDead) {
-		top, _ := topAt(path)
-		return awaitAnswer(ctx, top)
-	} else if err != nil {
+	if live, err := r.empty(ctx, path); live || err != nil {
 		return err
 	}
-	if err := g.during(func() error { return r.plugin.Publish(ctx, r.Volume.Handle, g.staging, path, request) }); err != nil {
+	if err := g.during(path, func() error { return r.plugin.Publish(ctx, r.Volume.Handle, g.staging, path, request) }); err != nil {
 		return err
 	}
 	return r.checkMounted(ctx, "NodePublishVolume", path)
+}
+
+// empty detaches a path's dead mounts. If it finds one that is not dead, the error says whether that works.
+func (r *remounting) empty(ctx context.Context, path string) (live bool, err error) {
+	if err := r.guard.makeBare(path); !errors.Is(err, errNotDead) {
+		return false, err
+	}
+	top, _ := topAt(path)
+	return true, awaitAnswer(ctx, top)
 }
 
 // checkMounted believes the mount table and the daemon, and not the plugin's answer.

@@ -3,6 +3,7 @@ package hostmount
 import (
 	"errors"
 	"fmt"
+	"os"
 	"path/filepath"
 	"strings"
 
@@ -73,6 +74,20 @@ func (u *undersides) sealed(path string) (directory fileID, is bool) {
 	directory, _ = identify(fd, "")
 	_, err = unix.Fgetxattr(fd, sealMark, nil)
 	return directory, err == nil
+}
+
+// checkEmpty is for a directory that is to be bare for a while. A seal does not protect what lies in it.
+func (u *undersides) checkEmpty(path string) error {
+	fd, err := u.open(path)
+	if err != nil {
+		return fmt.Errorf("open the directory beneath %q: %w", path, err)
+	}
+	directory := os.NewFile(uintptr(fd), path)
+	defer directory.Close()
+	if names, _ := directory.Readdirnames(1); len(names) > 0 {
+		return fmt.Errorf("the directory beneath %q has files on the node's disk, such as %.100q; move them away", path, names[0])
+	}
+	return nil
 }
 
 // seal needs CAP_LINUX_IMMUTABLE.

@@ -45,13 +45,17 @@ func (s source) clone() (int, error) {
 	if device, err := mounts.DeviceOf(root); err != nil || device != s.in.Device {
 		return -1, fmt.Errorf("the host's mount at %q has changed", s.root)
 	}
-	folder, err := unix.Openat2(root, s.below, &unix.OpenHow{
-		Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
-	})
-	if err != nil {
-		return -1, fmt.Errorf("open the subPath %.200q in the new mount, following no link: %w", s.below, err)
+	folder := root
+	// Even a look-up of "." can ask the daemon, which may be dead or still starting.
+	if s.below != "." {
+		folder, err = unix.Openat2(root, s.below, &unix.OpenHow{
+			Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS | unix.RESOLVE_NO_XDEV,
+		})
+		if err != nil {
+			return -1, fmt.Errorf("open the subPath %.200q in the new mount, following no link: %w", s.below, err)
+		}
+		defer unix.Close(folder)
 	}
-	defer unix.Close(folder)
 	clone, err := unix.OpenTree(folder, "", unix.AT_EMPTY_PATH|unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
 		return -1, fmt.Errorf("copy the mount at %q: %w", s.root, err)

@@ -52,17 +52,37 @@ func replaceBare(bare mounts.Folder, target string, processes []kubelet.Process)
 			if err := checkSwappable(old, host); err != nil {
 				return err
 			}
-			if m, _ := host.Containing(target); !m.IsFUSE() {
+			if m, _ := host.Containing(target); m.Path != target {
 				return fmt.Errorf("nothing is mounted at %q", target)
 			}
 			return n.swap(old, source{root: target, below: ".", in: host.FolderAt(target)}, propagationLike(old[len(old)-1]))
 		})
 	})
 	for _, process := range foreign {
-		if table, err := mounts.Read("/proc/" + process.PID + "/mountinfo"); err == nil && len(find(table)) > 0 {
+		if mayHave(process, find) {
 			return errors.New(holder(process, fault.UserNamespace).String())
 		}
 	}
+	return err
+}
+
+// restrictFollowers is for the moment in which a driver has mounted on a bare directory. The kernel gives that
+// mount to each container that has the directory and follows the host, but without the container's restrictions.
+func restrictFollowers(bare mounts.Folder, processes []kubelet.Process) error {
+	_, err := inEachContainer(processes, func(n *namespace) error {
+		table, err := n.table()
+		if err != nil {
+			return err
+		}
+		for _, stack := range stacksOn(bare, table) {
+			if own := stack[len(stack)-1].Restrictions; own&^stack[0].Restrictions != 0 {
+				err = errors.Join(err, n.at(stack[0], func(mount int) error {
+					return unix.MountSetattr(mount, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Attr_set: own})
+				}))
+			}
+		}
+		return err
+	})
 	return err
 }
 
@@ -71,7 +91,6 @@ func stacksOn(bare mounts.Folder, table *mounts.Table) (stacks [][]mounts.Attach
 	for _, path := range table.PathsOf(bare) {
 		stack := table.Stack(path)
 		i := slices.IndexFunc(stack, func(m mounts.Attachment) bool { return m.Origin() == bare })
-		// A container that follows the host has got the new mount on top, but without its own restrictions.
 		if i == 0 || i > 0 && stack[i].Follows {
 			stacks = append(stacks, stack[:i+1])
 		}

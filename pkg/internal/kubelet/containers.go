@@ -2,6 +2,7 @@ package kubelet
 
 import (
 	"bytes"
+	"errors"
 	"os"
 	"regexp"
 	"strconv"
@@ -75,7 +76,7 @@ type View struct {
 func Views(visit func(View)) {
 	seen := map[string]bool{"": true, mountNamespace("self"): true, mountNamespace("1"): true}
 	for _, pid := range Processes() {
-		namespace := mountNamespace(pid)
+		pid, namespace := liveThread(pid)
 		if seen[namespace] {
 			continue
 		}
@@ -84,7 +85,11 @@ func Views(visit func(View)) {
 		if !ok {
 			continue
 		}
-		if table, err := mounts.Read("/proc/" + pid + "/mountinfo"); err == nil {
+		table, err := mounts.ReadUntrusted("/proc/" + pid + "/mountinfo")
+		if errors.Is(err, mounts.ErrTooLarge) {
+			table, err = mounts.Parse(nil), nil // the pod still counts as running
+		}
+		if err == nil {
 			seen[namespace] = true
 			visit(View{pod, table})
 		}

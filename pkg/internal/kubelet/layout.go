@@ -85,7 +85,7 @@ func (d Dir) join(parts ...string) string { return string(d) + "/" + strings.Joi
 
 // Use describes the pod's mount at a place. Its Volume is zero if the record cannot be read.
 func (d Dir) Use(place Place, path string) fault.Use {
-	use := fault.Use{Pod: place.Pod, Kind: place.Kind, Name: place.Name, Path: path}
+	use := fault.Use{Pod: place.Pod, Kind: place.Kind, Name: place.Name, Path: path, Nested: place.Nested}
 	use.Volume.Driver = place.FlexDriver
 	if place.Record == "" {
 		return use

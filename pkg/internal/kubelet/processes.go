@@ -12,6 +12,20 @@ func Processes() []string {
 	return slices.DeleteFunc(names("/proc"), func(name string) bool { return name[0] < '0' || name[0] > '9' })
 }
 
+// liveThread returns an ID by which /proc shows a process, and its mount namespace.
+// The process's own ID shows nothing once its first thread has ended, though others may run.
+func liveThread(pid string) (id, namespace string) {
+	if namespace = mountNamespace(pid); namespace != "" {
+		return pid, namespace
+	}
+	for _, thread := range names("/proc/" + pid + "/task") {
+		if namespace = mountNamespace(thread); namespace != "" {
+			return thread, namespace
+		}
+	}
+	return pid, ""
+}
+
 // Process is one of a pod's.
 type Process struct {
 	PID       string
@@ -23,11 +37,10 @@ type Process struct {
 func ProcessesByPod() map[fault.PodUID][]Process {
 	byPod, host := map[fault.PodUID][]Process{}, mountNamespace("1")
 	for _, pid := range Processes() {
+		pid, namespace := liveThread(pid)
 		cgroups, _ := os.ReadFile("/proc/" + pid + "/cgroup")
-		if pod, ok := podOf(string(cgroups)); ok {
-			if namespace := mountNamespace(pid); namespace != "" && namespace != host {
-				byPod[pod] = append(byPod[pod], Process{pid, string(cgroups), namespace})
-			}
+		if pod, ok := podOf(string(cgroups)); ok && namespace != "" && namespace != host {
+			byPod[pod] = append(byPod[pod], Process{pid, string(cgroups), namespace})
 		}
 	}
 	return byPod

@@ -4,7 +4,9 @@ package mounts
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
+	"io"
 	"iter"
 	"os"
 	"path"
@@ -107,6 +109,30 @@ func Read(path string) (*Table, error) {
 		return nil, fmt.Errorf("read the mount table: %w", err)
 	}
 	return Parse(text), nil
+}
+
+// maxUntrusted has room for some 30,000 of kubelet's mounts, all of which a container may see.
+const maxUntrusted = 8 << 20
+
+// ErrTooLarge is ReadUntrusted's.
+var ErrTooLarge = errors.New("a container's mount table is too large to read")
+
+// ReadUntrusted is Read for a container's table. With a user namespace, any process can make one of gigabytes.
+func ReadUntrusted(path string) (*Table, error) {
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the mount table: %w", err)
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, maxUntrusted))
+	switch {
+	case err != nil:
+		return nil, fmt.Errorf("read the mount table: %w", err)
+	case len(text) == maxUntrusted:
+		return nil, ErrTooLarge
+	default:
+		return Parse(text), nil
+	}
 }
 
 // Parse reads mountinfo text, leaving out lines that it cannot understand.

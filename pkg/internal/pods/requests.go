@@ -143,6 +143,7 @@ func (r *requestReader) readVolume(ctx context.Context, pod *corev1.Pod, name st
 	request := &fault.Request{
 		AccessMode: fault.ReadWriteOnce, FSType: source.FSType, MountOptions: volume.Spec.MountOptions,
 		MountGroup: mountGroup(pod), Attributes: source.VolumeAttributes,
+		Confidential: source.NodeStageSecretRef != nil || source.NodePublishSecretRef != nil,
 	}
 	if modes := volume.Spec.AccessModes; len(modes) > 0 {
 		request.AccessMode = fault.AccessMode(modes[0])
@@ -188,6 +189,7 @@ func (r *requestReader) toPublish(ctx context.Context, pod *corev1.Pod, target f
 func (r *requestReader) toPublishInline(ctx context.Context, pod *corev1.Pod, source *corev1.CSIVolumeSource) (request *fault.Request, err error) {
 	request = &fault.Request{
 		Inline: true, AccessMode: fault.ReadWriteOnce, MountGroup: mountGroup(pod), ReadOnly: isTrue(source.ReadOnly), Attributes: source.VolumeAttributes,
+		Confidential: source.NodePublishSecretRef != nil,
 	}
 	if source.FSType != nil {
 		request.FSType = *source.FSType

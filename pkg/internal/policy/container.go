@@ -45,6 +45,7 @@ func (p *planner) resolve(pod *Pod, at declaration, f *fault.Fault) bool {
 		return false
 	}
 	f.Kind, f.Name, f.Volume, f.Supply = source.Value.Kind, source.Value.Name, source.Value.Volume, fault.Fresh
+	f.Nested = f.Nested || at.below != ""
 	if f.Volume.Handle != "" {
 		f.Supply = p.Snapshot.Containers.Supplies[f.Volume]
 	}

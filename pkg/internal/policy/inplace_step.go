@@ -45,7 +45,7 @@ func (p *planner) nextStep(c *Case) step {
 	for _, f := range broken {
 		switch path, state := p.onHost(f); state {
 		case fault.Healthy:
-			reattach.Reattach.Swaps = append(reattach.Reattach.Swaps, fault.Swap{Dead: f.Device, Live: path})
+			reattach.Reattach.Swaps = append(reattach.Reattach.Swaps, swapFor(f, path))
 		case fault.Dead:
 			unmounted = append(unmounted, f)
 		case fault.Unprobed:
@@ -58,6 +58,15 @@ func (p *planner) nextStep(c *Case) step {
 		return p.remountStep(user, unmounted, wanted)
 	}
 	return p.reattachStep(reattach, progress)
+}
+
+func swapFor(f fault.Fault, live string) fault.Swap {
+	swap := fault.Swap{Dead: f.Device, Live: live}
+	// The dead connection was never seen on the host, so it may have been mounted inside the live one.
+	if f.Kind == fault.HostPath && len(f.HostPoints) == 0 {
+		swap.Within = f.HostPath
+	}
+	return swap
 }
 
 // brokenMounts returns the faults that a repair could cure now.
@@ -85,6 +94,9 @@ func (p *planner) brokenMounts(c *Case) (broken []fault.Fault) {
 func (p *planner) suggestRepair(c *Case, broken []fault.Fault) step {
 	repairable := func(f fault.Fault) bool {
 		_, state := p.onHost(f)
+		if f.Nested && f.Kind != fault.HostPath {
+			return false
+		}
 		return state == fault.Healthy || f.Volume.Handle != "" && !p.Config.DriverSettings.Of(f.Volume.Driver).NoRemount
 	}
 	if !p.Snapshot.SeesContainers || slices.ContainsFunc(c.Pod.Volumes, PodVolume.hidesAMount) || !slices.ContainsFunc(broken, repairable) {
@@ -99,6 +111,9 @@ func (p *planner) checkDeclarations(c *Case, broken []fault.Fault) (next step, s
 	for _, f := range broken {
 		if f.Kind == "" {
 			return step{verdict: p.unread[c.Pod.Key].Verdict(LookingUp, p.Now)}, true
+		}
+		if f.Nested && f.Kind != fault.HostPath {
+			return refuse("the dead mount lies inside volume %.100q, and is not the volume's own", f.Name), true
 		}
 		nesting, wait := p.declarationOf(c.Pod, f, PodVolume.hidesAMount)
 		if wait.Action != "" {
@@ -135,16 +150,14 @@ func (p *planner) onHost(f fault.Fault) (path string, state fault.State) {
 	if f.Kind == fault.HostPath {
 		return f.HostPoint, p.Snapshot.HostMounts[f.HostPoint]
 	}
-	state = fault.Dead
 	for _, conn := range p.connectionsOf(f.Pod) {
 		for _, use := range conn.Uses {
-			// The shortest path is the volume's own. The others are mounts inside it.
-			if use.Pod == f.Pod && use.Name == f.Name && use.Kind != fault.SubPath && (path == "" || len(use.Path) < len(path)) {
-				path, state = use.Path, conn.State
+			if use.Pod == f.Pod && use.Name == f.Name && use.Kind != fault.SubPath && !use.Nested {
+				return use.Path, conn.State
 			}
 		}
 	}
-	return path, state
+	return "", fault.Dead
 }
 
 func (p *planner) connectionsOf(pod fault.PodUID) []*fault.Connection {

@@ -24,8 +24,8 @@ func findHolder(device fault.Device) (pid string, found bool) {
 		namespace, _ := os.Readlink(proc + "/ns/mnt")
 		root, _ := os.Readlink(proc + "/root")
 		if !tables[namespace+root] {
-			text, err := os.ReadFile(proc + "/mountinfo")
-			if mounts.Parse(text).Has(device) || unreadable(err) {
+			table, err := mounts.ReadUntrusted(proc + "/mountinfo")
+			if err == nil && table.Has(device) || unreadable(err) {
 				return pid, true
 			}
 			tables[namespace+root] = err == nil

@@ -49,6 +49,40 @@ func TestTheTransitionsOfARestage(t *testing.T) {
 	}
 }
 
+func TestTheTransitionsOfARemount(t *testing.T) {
+	for name, c := range map[string]struct {
+		from  phase
+		facts remountFacts
+		want  phase
+	}{
+		"the gate opens":                         {idle, remountFacts{admitted: true}, reading},
+		"the gate shuts at once":                 {idle, remountFacts{}, halted},
+		"the look-ups are under way":             {reading, remountFacts{admitted: true, waiting: true, untainted: true}, reading},
+		"the plan drops it meanwhile":            {reading, remountFacts{waiting: true}, halted},
+		"a look-up fails":                        {reading, remountFacts{admitted: true, failed: true, untainted: true, mayBeBare: true}, checking},
+		"it needs no taint":                      {reading, remountFacts{admitted: true}, calling},
+		"it needs the taint":                     {reading, remountFacts{admitted: true, untainted: true}, tainting},
+		"the taint is not read back":             {tainting, remountFacts{admitted: true, untainted: true}, tainting},
+		"the taint is read back":                 {tainting, remountFacts{admitted: true}, calling},
+		"it is read back at the last moment":     {tainting, remountFacts{admitted: true, overdue: true}, calling},
+		"the node cannot be tainted":             {tainting, remountFacts{admitted: true, untainted: true, overdue: true}, checking},
+		"the gate shuts though the taint is on":  {tainting, remountFacts{}, halted},
+		"the helper outlasts the plan":           {calling, remountFacts{waiting: true}, calling},
+		"the helper has finished":                {calling, remountFacts{}, checking},
+		"it has failed to publish":               {calling, remountFacts{admitted: true, failed: true}, checking},
+		"it has failed to stage":                 {calling, remountFacts{failed: true, mayBeBare: true}, plugging},
+		"the path may still be bare":             {plugging, remountFacts{failed: true, mayBeBare: true}, plugging},
+		"the path is plugged":                    {plugging, remountFacts{failed: true}, checking},
+		"the path cannot be plugged":             {plugging, remountFacts{failed: true, mayBeBare: true, overdue: true}, checking},
+		"the result is awaited, plan or no plan": {checking, remountFacts{}, checking},
+		"one that is halted stays so":            {halted, remountFacts{admitted: true}, halted},
+	} {
+		if got := c.facts.next(c.from); got != c.want {
+			t.Errorf("%s: %s leads to %s, want %s", name, c.from, got, c.want)
+		}
+	}
+}
+
 func TestTheTransitionsOfATeardown(t *testing.T) {
 	const dead, empty, plug = fault.DeadMount, fault.EmptyTarget, fault.TargetPlug
 	for name, c := range map[string]struct {

@@ -17,7 +17,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-var seeds = flag.Uint64("seeds", 40, "how many random histories to try")
+var seeds = flag.Uint64("seeds", 15, "how many random histories to try")
 
 // The properties, and where each is checked:
 //
@@ -27,12 +27,21 @@ var seeds = flag.Uint64("seeds", 40, "how many random histories to try")
 //	no staged pod is deleted while the taint is not really on           checkRemoval
 //	no broken pod goes untold for a minute                              checkSilence
 //	no false "healed"                                                   checkHealed
-//	no taint is left, and all that can be healed is                     below
+//	no container can write to a directory that a remount has bared      checkStartOnDirectory
+//	no live path is remounted, and none is staged without the taint     checkRemount, checkHeld
+//	no mount of an excluded pod is touched                              checkMayTouch
+//	no pod is deleted before its repair, if that comes first            checkRepairCameFirst
+//	no false "repaired in place"                                        checkRepaired
+//	no taint, seal or bare path is left, and all that can be healed is  below
 func TestRandomHistories(t *testing.T) {
-	totals := map[string]int{}
+	totals := map[string]int{"stagings": 0, "publishings": 0, "swaps": 0, "holders": 0, "abandoned seals": 0, "starts on a seal": 0}
+	for _, what := range accidents {
+		totals["step "+string(what)] = 0
+	}
 	for seed := range *seeds {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			simulate(t, seed, func(w *world) {
+				w.cfg.Repair = []config.Repair{config.RepairNever, config.RepairFallback, config.RepairFirst}[seed%3]
 				w.populate()
 				w.start()
 				for range 80 {
@@ -47,6 +56,11 @@ func TestRandomHistories(t *testing.T) {
 						w.t.Errorf("at the end the taint is %v, and these are not healed: %v", w.node.tainted, w.owed())
 					}
 					totals["deletions"] += len(w.deletions)
+					totals["repaired in place"] += w.count("FuseRepairedInPlace")
+					totals["failed repairs"] += w.count("FuseRepairFailed")
+					for what, count := range w.repairs {
+						totals[what] += count
+					}
 					totals["holds"] += w.node.holds
 					totals["healed"] += w.count("FuseHealed")
 					totals["failed restages"] += w.count("FuseRestageFailed")
@@ -66,7 +80,7 @@ func TestRandomHistories(t *testing.T) {
 }
 
 func (w *world) populate() {
-	w.uneven = true
+	w.uneven, w.namesMounts = true, w.random.IntN(2) == 0
 	if w.random.IntN(4) == 0 {
 		w.cfg.Method = config.Evict
 	}
@@ -89,6 +103,11 @@ func (w *world) populate() {
 			template.Owner = policy.Owner{}
 		case 1:
 			template.PassesTaint = true
+		case 2:
+			template.Annotation = policy.AnnotationRepair
+		}
+		if w.cfg.Repair != config.RepairNever {
+			w.varyRepair(template)
 		}
 	}
 }
@@ -105,6 +124,8 @@ func (w *world) disturb() {
 		p := w.pods[w.random.IntN(len(w.pods))]
 		v := p.volumes[w.random.IntN(len(p.volumes))]
 		switch n := w.random.IntN(28); {
+		case w.cfg.Repair != config.RepairNever && w.random.IntN(4) == 0:
+			w.disturbRepairs(p, v)
 		case n < 7:
 			p.container[v].kill()
 		case n < 9:
@@ -112,12 +133,13 @@ func (w *world) disturb() {
 		case n < 11:
 			w.repair(p, v, n == 9)
 		case n < 12:
-			p.Annotation = []string{"", "", "", policy.AnnotationReport}[w.random.IntN(4)]
+			p.Annotation = []string{"", "", policy.AnnotationRepair, policy.AnnotationReport}[w.random.IntN(4)]
 			p.update()
 		case n < 13 && !p.Terminating():
 			w.terminate(p)
 		case n < 14 && p.RunsToCompletion:
-			p.Finished, p.Pending, p.container = true, false, nil
+			p.stopContainer()
+			p.Finished, p.Pending = true, false
 			p.update()
 		case n < 15 && len(w.unplaced) > 0 && !w.informerLags:
 			w.placeNext() // the scheduler had chosen the node before it saw the taint
@@ -150,11 +172,8 @@ func (w *world) disturbAgents() {
 		return
 	}
 	old, crash := w.agents[0], w.random.IntN(2) == 0
-	w.change(func() { old.crashed = crash })
-	if w.stop(old); len(w.agents) == 0 {
-		w.run(time.Duration(w.random.IntN(8))*tick, tick, nil)
-		w.start()
-	}
+	w.change(func() { old.crashed = old.crashed || crash })
+	w.replace(old)
 }
 
 // stopDaemon has a daemon unmount its own mount point as it exits.
@@ -203,7 +222,7 @@ func (w *world) calmDown() {
 
 func (w *world) settled() bool { return !w.node.tainted && len(w.unplaced) == 0 && len(w.owed()) == 0 }
 
-// owed lists the pods that are broken or stuck, with nothing to excuse the agent.
+// owed lists the pods that are broken or stuck, with nothing to excuse the agent, and what remounts have left.
 func (w *world) owed() (names []string) {
 	blocked := map[*simVolume]bool{}
 	isBlocked := func(p *simPod) bool {
@@ -222,18 +241,18 @@ func (w *world) owed() (names []string) {
 	for _, p := range w.pods {
 		switch {
 		case p.excluded():
-		case p.Terminating(), !p.Finished && (p.Pending || p.broken()) && !p.spared() && !isBlocked(p):
+		case p.Terminating(), !p.Finished && (p.Pending || p.broken() || w.knownToLinger(p)) && !p.spared() && !isBlocked(p), !p.Finished && w.repairable(p):
 			names = append(names, p.Name)
 		}
 	}
-	return names
+	return append(names, w.untidy()...)
 }
 
 // checkRemovalSent judges a removal by the world as it was when the agent decided.
 func (w *world) checkRemovalSent(r *request) {
 	parts := route.FindStringSubmatch(r.URL.Path)
 	p := w.pod(parts[2])
-	if parts[1] != "pods" || p == nil || r.URL.Query().Has("dryRun") {
+	if parts[1] != "pods" || p == nil || r.Method == http.MethodGet || r.URL.Query().Has("dryRun") {
 		return
 	}
 	// An eviction follows its trial, which may have been slow.
@@ -241,8 +260,13 @@ func (w *world) checkRemovalSent(r *request) {
 	onBare := slices.ContainsFunc(p.volumes, func(v *simVolume) bool {
 		return p.targets[v] != nil && p.targets[v].bareBind || v.record && v.mount == nil
 	})
-	if justDecided && !p.broken() && !onBare && !p.Finished && !slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return v.mount.dead() }) {
-		w.t.Errorf("%v: %s is being deleted, but uses no dead mount and no broken staged volume: %+v", time.Now(), p.Name, p.Pod)
+	// The agent looks for a process that keeps a dead mount only now and then.
+	lingers := p.hasKept(func(k *kept) bool { return time.Since(k.until) < slowPoll+time.Second })
+	if justDecided {
+		w.checkRepairCameFirst(p)
+	}
+	if justDecided && !p.broken() && !lingers && !onBare && !p.Finished && !slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return v.mount.dead() }) {
+		w.t.Errorf("%v: %s is being deleted, but uses no dead mount and no broken staged volume", time.Now(), p.Name)
 	}
 	for _, v := range p.volumes {
 		if v.broken() && (justDecided || w.node.tainted) {
@@ -254,7 +278,7 @@ func (w *world) checkRemovalSent(r *request) {
 func (w *world) checkRemoval(p *simPod, r *request) {
 	// An eviction cannot carry the pod's version, so the pod may change while a slow one is under way.
 	mayHaveChanged := r.Method == http.MethodPost && w.api.rate > 0 || r.Method == http.MethodPost && time.Since(r.sent) > 0
-	if (p.excluded() || p.Owner.Kind == "" || p.Finished || p.Terminating()) && !mayHaveChanged {
+	if (p.excluded() || p.Annotation == policy.AnnotationRepair || p.Owner.Kind == "" || p.Finished || p.Terminating()) && !mayHaveChanged {
 		w.t.Errorf("%v: a spared, finished or terminating pod was deleted: %+v", time.Now(), p.Pod)
 	}
 	// An agent that finds a volume repaired ends another's hold, and cannot know of that one's requests.

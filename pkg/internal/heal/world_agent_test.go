@@ -2,7 +2,6 @@ package heal
 
 import (
 	"context"
-	"errors"
 	"flag"
 	"log/slog"
 	"maps"
@@ -22,7 +21,9 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-var agentLog = flag.Bool("agent-log", false, "print the simulated agents' debug log")
+const endpoint = "/plugins/csi.sock"
+
+var agentLog = flag.Bool("agent-log", false, "print the simulated agents' debug log, and each change to their world")
 
 // simAgent is one run of the real healer, holder and reporter in a world. It
 // stands in for their detector and informer, which know only what this agent could have seen.
@@ -32,6 +33,7 @@ type simAgent struct {
 	started  time.Time
 	mayWatch bool // its Node, which the first release's RBAC does not allow
 	crashed  bool
+	doomed   bool // it has crashed in a helper's step, and is yet to be replaced
 	end      func()
 
 	snapshot *fault.Snapshot
@@ -56,7 +58,8 @@ func (w *world) start() {
 	}
 	holder, reporter := hold.New(client, "node", log), report.New(client, "node", log)
 	healer := New(Options{
-		Faults: a, Mounts: a, Pods: a, Config: config.Fixed(w.cfg), Client: client, Holder: holder, Reporter: reporter, Log: log, Parallel: 4, WholeNode: true,
+		Faults: a, Mounts: a, Repairs: a, Pods: a, Config: config.Fixed(w.cfg), Client: client, Holder: holder, Reporter: reporter, Log: log,
+		Node: "node", Parallel: 4, WholeNode: true,
 	})
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
@@ -71,6 +74,14 @@ func (w *world) stop(a *simAgent) {
 	a.end()
 	w.change(func() { w.lastBlind, w.lastStop = time.Now(), time.Now() })
 	w.change(func() { w.agents = slices.DeleteFunc(w.agents, func(other *simAgent) bool { return other == a }) })
+}
+
+// replace stops an agent, and starts the next if that was the only one.
+func (w *world) replace(a *simAgent) {
+	if w.stop(a); len(w.agents) == 0 {
+		w.run(time.Duration(w.random.IntN(8))*tick, tick, nil)
+		w.start()
+	}
 }
 
 func locked[V any](a *simAgent, get func() V) V {
@@ -176,7 +187,7 @@ func (a *simAgent) surveyStaging(v *simVolume) fault.Supply {
 
 func (a *simAgent) survey() {
 	now := time.Now()
-	driver := fault.Driver{State: fault.DriverUp, Started: a.driverStarted, Answered: now}
+	driver := fault.Driver{State: fault.DriverUp, Started: a.driverStarted, Answered: now, Endpoint: endpoint}
 	if a.driverDown {
 		driver.State = fault.DriverDown
 	}
@@ -199,13 +210,13 @@ func (a *simAgent) survey() {
 		s.Containers.Running[p.Key] = p.container != nil
 		for _, v := range p.volumes {
 			if t := p.targets[v]; t != nil {
-				addTarget(s, p, v, t)
+				a.addTarget(s, p, v, t)
 			}
 		}
 	}
 }
 
-func addTarget(s *fault.Snapshot, p *simPod, v *simVolume, t *target) {
+func (w *world) addTarget(s *fault.Snapshot, p *simPod, v *simVolume, t *target) {
 	use := fault.Use{Pod: p.Key, Kind: fault.CSI, Name: v.Handle, Volume: v.Volume, Path: p.path(v)}
 	f := fault.Fault{Use: use, Where: fault.OnHost, Supply: s.Containers.Supplies[v.Volume], KubeletMade: true}
 	leftover := fault.Leftover{Pod: p.Key, Path: use.Path, Volume: v.Volume}
@@ -228,44 +239,56 @@ func addTarget(s *fault.Snapshot, p *simPod, v *simVolume, t *target) {
 	if leftover.Kind != "" {
 		s.Leftovers = append(s.Leftovers, leftover)
 	}
-	if c := p.container[v]; c.dead() {
-		s.Faults = append(s.Faults, fault.Fault{Use: fault.Use{Pod: p.Key, Path: "/" + v.Handle}, Condition: c.Condition, Where: fault.InContainer, KubeletMade: true})
+	f.Where, f.Path = fault.InContainer, "/"+v.Handle
+	switch c := p.container[v]; {
+	case c.dead() && w.namesMounts:
+		f.Condition = c.Condition
+	case c.dead():
+		f = fault.Fault{Use: fault.Use{Pod: p.Key, Path: f.Path}, Condition: c.Condition, Where: fault.InContainer, KubeletMade: true}
+	case c == nil && p.container != nil && !t.bareBind:
+		f.Condition = fault.Condition{State: fault.Missing}
+	default:
+		return
 	}
+	s.Faults = append(s.Faults, f)
 }
 
 // Change holds the properties of every clear. Like the real helper, it changes only the device that it is given.
 // Where the real one would refuse that device as live, it fails the test.
-func (a *simAgent) Change(_ context.Context, change fault.MountChange) (changed bool, err error) {
-	time.Sleep(5 * time.Millisecond)
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.crashed {
-		return false, errors.New("killed")
-	}
-	defer func() {
-		if a.publish(); changed {
-			a.changes[change.Action]++
+func (a *simAgent) Change(ctx context.Context, change fault.MountChange) (changed bool, err error) {
+	err = a.runHelper(ctx, func(h *simHelper) error {
+		apply := func(d *directory, effect func() bool) error {
+			if h.sleep(context.Background(), 5*time.Millisecond); change.Action != fault.Clear {
+				if err := h.awaitLock(d); err != nil {
+					return err
+				}
+			}
+			if changed = !h.gone() && effect(); changed {
+				a.changes[change.Action]++
+			}
+			a.publish()
+			return nil
 		}
-	}()
-	for _, v := range a.volumes {
-		if change.Path == v.path() {
-			return a.changeStaging(v, change), nil
-		}
-		for _, p := range a.pods {
-			if t := p.targets[v]; t != nil && change.Path == p.path(v) {
-				return a.changeTarget(p, v, t, change), nil
+		for _, v := range a.volumes {
+			if change.Path == v.path() {
+				return apply(&v.directory, func() bool { return a.changeStaging(v, change) })
+			}
+			for _, p := range a.pods {
+				if t := p.targets[v]; t != nil && change.Path == p.path(v) {
+					a.checkMayTouch(p.Key)
+					return apply(&t.directory, func() bool { return p.targets[v] == t && a.changeTarget(p, v, t, change) })
+				}
 			}
 		}
-	}
-	return false, nil
+		return nil
+	})
+	return changed, err
 }
 
 func (w *world) changeStaging(v *simVolume, change fault.MountChange) bool {
 	switch {
 	case change.Action == fault.PlugStaging && v.record && v.mount == nil:
-		v.mount = w.newConn()
-		v.mount.Plug = true
-		v.mount.kill()
+		v.mount = w.newPlug()
 		w.coverBareBinds(v, v.mount)
 	case change.Action != fault.Clear || v.mount == nil || v.mount.Device != change.Device:
 		return false

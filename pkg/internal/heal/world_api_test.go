@@ -80,6 +80,7 @@ func (w *world) mishapFor(r *http.Request) mishap {
 // request is one that has reached the API server, which may carry it out later.
 type request struct {
 	*http.Request
+	from *simAgent
 	body []byte
 	sent time.Time
 	// needsTaint has the pod's staged volumes that were broken when its removal was sent.
@@ -96,7 +97,7 @@ func answer(status int, body string) *http.Response {
 
 // RoundTrip is the API server.
 func (a *simAgent) RoundTrip(sent *http.Request) (*http.Response, error) {
-	r := &request{Request: sent, sent: time.Now()}
+	r := &request{Request: sent, from: a, sent: time.Now()}
 	if sent.Body != nil {
 		r.body, _ = io.ReadAll(sent.Body)
 	}
@@ -106,6 +107,10 @@ func (a *simAgent) RoundTrip(sent *http.Request) (*http.Response, error) {
 		what = unreachable
 	} else {
 		a.checkRemovalSent(r)
+	}
+	// A repair needs no Event and no removal.
+	if what != noMishap && !a.crashed && (sent.Method == http.MethodGet || sent.Method == http.MethodPatch) {
+		a.lastMishap = time.Now()
 	}
 	if sent.Method == http.MethodPatch && strings.Contains(sent.URL.Path, "/nodes/") {
 		if a.node.asked++; a.node.contested > 0 {
@@ -172,24 +177,32 @@ func (a *simAgent) watchNode(r *request) *http.Response {
 	return &http.Response{StatusCode: http.StatusOK, Header: http.Header{"Content-Type": {"application/json"}}, Body: out}
 }
 
-var route = regexp.MustCompile(`^/api/v1/(?:namespaces/\w+/)?(\w+)/?([^/]*)`)
+var route = regexp.MustCompile(`^/apis?/(?:storage.k8s.io/)?v1/(?:namespaces/\w+/)?(\w+)/?([^/]*)`)
 
 func (w *world) serve(r *request) *http.Response {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	parts := route.FindStringSubmatch(r.URL.Path)
 	switch resource, name := parts[1], parts[2]; resource {
+	case "csidrivers":
+		return answer(http.StatusOK, fmt.Sprintf(`{"spec":{"attachRequired":%v}}`, name == rememberingDriver))
+	case "volumeattachments":
+		return answer(http.StatusOK, `{"status":{"attached":true}}`)
 	case "pods":
+		if r.Method == http.MethodGet {
+			return w.getPod(name)
+		}
 		return answer(w.remove(name, r), "{}")
 	case "persistentvolumeclaims":
 		return answer(http.StatusOK, fmt.Sprintf(`{"spec":{"volumeName":%q}}`, name))
 	case "persistentvolumes":
-		v := w.volumes[slices.IndexFunc(w.volumes, func(v *simVolume) bool { return v.Handle == name })]
-		return answer(http.StatusOK, fmt.Sprintf(`{"metadata":{"name":%q},"spec":{"csi":{"driver":%q,"volumeHandle":%[1]q}}}`, name, v.Driver))
+		const volume = `{"metadata":{"name":%q},"spec":{"claimRef":{"namespace":"ns","name":%[1]q},"csi":{"driver":%q,"volumeHandle":%[1]q}}}`
+		return answer(http.StatusOK, fmt.Sprintf(volume, name, w.volumeOf(name).Driver))
 	case "events":
 		event := decode[corev1.Event](w, r)
 		w.events = append(w.events, simEvent{event.InvolvedObject.Name, event.Reason + " " + event.Message})
 		w.checkHealed(event)
+		w.checkRepaired(event, r.from)
 		return answer(http.StatusCreated, "{}")
 	default:
 		if r.Method == http.MethodPatch && !w.patchNode(decode[corev1.Node](w, r)) {
@@ -229,6 +242,22 @@ func (w *world) pod(name string) *simPod {
 		return w.pods[i]
 	}
 	return nil
+}
+
+func (w *world) getPod(name string) *http.Response {
+	p := w.pod(name)
+	if p == nil {
+		return answer(http.StatusNotFound, "")
+	}
+	deleted, volumes := "null", []string{}
+	if p.Terminating() {
+		deleted = strconv.Quote(p.Deadline.Format(time.RFC3339))
+	}
+	for _, v := range p.volumes {
+		volumes = append(volumes, fmt.Sprintf(`{"name":%q,"persistentVolumeClaim":{"claimName":%[1]q}}`, v.Handle))
+	}
+	const pod = `{"metadata":{"namespace":"ns","name":%q,"uid":%q,"deletionTimestamp":%s},"spec":{"volumes":[%s]}}`
+	return answer(http.StatusOK, fmt.Sprintf(pod, p.Name, p.UID, deleted, strings.Join(volumes, ",")))
 }
 
 func (w *world) deleteOptions(r *request) metav1.DeleteOptions {

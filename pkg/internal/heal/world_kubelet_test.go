@@ -3,6 +3,9 @@ package heal
 import (
 	"slices"
 	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
 // deviceState is what kubelet believes of a staged volume.
@@ -29,19 +32,32 @@ func (b *backoff) failed() {
 
 // step does a little of the scheduler's, kubelet's and the driver's work.
 func (w *world) step() {
-	if w.api.rate > 0 || w.informerLags || len(w.agents) == 0 {
+	if w.api.rate > 0 || w.informerLags || !slices.ContainsFunc(w.agents, func(a *simAgent) bool { return !a.crashed }) {
 		w.lastBlind = time.Now()
 	}
+	for _, c := range w.unprobed {
+		if c.live() {
+			c.State = fault.Healthy
+		}
+	}
+	w.unprobed = nil
 	for _, p := range w.pods {
 		switch {
 		case p.Finished:
 			w.unpublish(p)
 		case p.Terminating() && !w.runtimeDown && time.Now().After(p.leaveAt):
-			p.container, p.Finished, p.Pending = nil, true, false
+			p.stopContainer()
+			p.Finished, p.Pending = true, false
 			p.update()
-		case p.Terminating() || !p.Pending || w.uneven && w.random.IntN(2) == 0:
+		case w.crashLoops && p.inContainer((*simConn).dead) && slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return !p.targets[v].emptied.IsZero() }):
+			p.stopContainer()
+			w.startContainer(p)
+		case p.Terminating() || p.container != nil || w.uneven && w.random.IntN(2) == 0:
 		case len(p.targets) < len(p.volumes):
 			w.publishVolumes(p)
+			for _, guard := range w.guards {
+				guard.stopLatecomers()
+			}
 		default:
 			w.startContainer(p)
 		}
@@ -100,7 +116,7 @@ func (w *world) stage(v *simVolume) bool {
 func (w *world) unstage(v *simVolume) {
 	v.tried, v.kubelet = time.Now(), deviceUncertain
 	switch {
-	case w.driverDown, w.unstageFails, v.mount.dead() && v.has(unstageFailsOnDead):
+	case w.driverDown, w.unstageFails, v.sealed, v.mount.dead() && v.has(unstageFailsOnDead):
 		v.retry.failed()
 	case v.statFails() && v.has(unstageLeavesDead):
 		v.retry.failed()
@@ -115,14 +131,31 @@ func (w *world) startContainer(p *simPod) {
 	if w.runtimeDown || slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return p.targets[v].conn.dead() }) {
 		return
 	}
-	p.container, p.Pending, p.Started, p.Ready = map[*simVolume]*simConn{}, false, true, true
+	p.container, p.onDirectory = map[*simVolume]*simConn{}, map[*simVolume]*directory{}
 	for v, t := range p.targets {
+		if p.container[v] = t.conn; t.conn != nil {
+			continue
+		}
+		if p.onDirectory[v] = &t.directory; t.bareBind {
+			p.onDirectory[v] = &v.directory
+		}
+		w.checkStartOnDirectory(p, v, p.onDirectory[v])
 		// The taint is all that protects a volume while no agent can see the node.
 		unstoppable := p.pastTaint && !w.lastBlind.Before(v.blamed)
-		if p.container[v] = t.conn; t.conn == nil && !v.blamed.IsZero() && p.Arrived.After(v.blamed) && !unstoppable {
+		if p.Pending && p.onDisk() && !v.blamed.IsZero() && p.Arrived.After(v.blamed) && !unstoppable {
 			w.t.Errorf("%v: %s has started on the bare directory of %s, through the agent's doing", time.Now(), p.Name, v.Handle)
 		}
 	}
+	p.Pending, p.Started, p.Ready = false, true, true
+	p.update()
+}
+
+// stopContainer leaves it to kubelet to start the next.
+func (p *simPod) stopContainer() {
+	for _, k := range p.kept {
+		k.until = policy.Earliest(k.until, time.Now())
+	}
+	p.container, p.Ready = nil, false
 	p.update()
 }
 
@@ -132,6 +165,10 @@ func (w *world) unpublish(p *simPod) {
 		switch {
 		case !t.retry.due():
 		case w.driverDown, t.conn.dead() && v.has(unpublishFailsOnDead), empty && v.has(unpublishFailsOnNone):
+			t.retry.failed()
+		case t.sealed: // the driver unmounts, and cannot remove the directory
+			w.unmountTarget(v, t)
+			t.bareBind = false
 			t.retry.failed()
 		default:
 			w.unmountTarget(v, t)

@@ -36,6 +36,8 @@ type world struct {
 	volumes  []*simVolume
 	unplaced []*simPod // replacements that wait for the scheduler
 	agents   []*simAgent
+	guards   []*simHelper // the remounts that are under way
+	unprobed []*simConn
 	node     simNode
 	troubles
 	driverStarted time.Time
@@ -43,10 +45,16 @@ type world struct {
 	lastBlind time.Time
 	// lastStop is when an agent was last stopped.
 	lastStop time.Time
+	// lastMishap is when a request last went wrong, and lastStep when a helper last took a step.
+	lastMishap, lastStep time.Time
+	// namesMounts is set if the agents know the volume of a container's dead mount without a look-up, as they do of one that they have seen alive.
+	namesMounts bool
 
 	deletions []time.Time
 	events    []simEvent
 	changes   map[fault.MountAction]int
+	repairs   map[string]int
+	traced    map[string]string
 }
 
 // troubles is what can be wrong with the world at a time.
@@ -54,7 +62,9 @@ type troubles struct {
 	driverDown, runtimeDown, informerLags, daemonsDie, unstageFails bool
 	probesLag                                                       bool // the agents know that connections have ended, and no more
 	uneven                                                          bool // kubelet takes longer over some pods than others
+	crashLoops                                                      bool // containers restart while a remount has their target bare
 	api                                                             apiTrouble
+	helper                                                          helperTrouble
 }
 
 type simEvent struct {
@@ -81,6 +91,7 @@ type simVolume struct {
 	staged bool
 	quirks []quirk
 
+	directory
 	mount      *simConn // at the staging path, or shared by the driver
 	record     bool
 	kubelet    deviceState
@@ -102,6 +113,8 @@ type simConn struct{ fault.Condition }
 
 func (c *simConn) dead() bool { return c != nil && c.State == fault.Dead }
 
+func (c *simConn) live() bool { return c != nil && c.State != fault.Dead }
+
 func (c *simConn) kill() {
 	if c != nil && !c.dead() {
 		c.State, c.Cause.Kind, c.Began, c.Noticed = fault.Dead, fault.Killed, time.Now(), time.Now()
@@ -117,10 +130,19 @@ type simPod struct {
 	leaveAt, brokenSince time.Time
 	pastTaint            bool // it was bound though the node was tainted
 	hadLive              map[*simVolume]bool
+
+	folder      directory
+	onDirectory map[*simVolume]*directory // where the container has no mount
+	// clings is how long its process keeps what has been swapped out of the container, and kept has that.
+	clings  time.Duration
+	kept    map[any]*kept
+	excused bool // it may be deleted though repair comes first
+	history []wholeness
 }
 
 // target is kubelet's record of a pod's volume, and what is mounted there.
 type target struct {
+	directory
 	conn     *simConn
 	bareBind bool // beneath conn, if both are there
 	plug     bool
@@ -131,7 +153,15 @@ func (p *simPod) path(v *simVolume) string { return "/pods/" + p.Name + "/" + v.
 func (p *simPod) excluded() bool           { return p.Annotation == policy.AnnotationReport }
 
 func (p *simPod) spared() bool {
-	return p.excluded() || p.Owner.Kind == "" || p.inContainer(func(c *simConn) bool { return c == nil })
+	return p.excluded() || p.Annotation == policy.AnnotationRepair || p.Owner.Kind == "" || p.onDisk()
+}
+
+// onDisk reports whether a pod can write to a bare directory. A bind of one outlasts the container that had it.
+func (p *simPod) onDisk() bool {
+	return slices.ContainsFunc(p.volumes, func(v *simVolume) bool {
+		d := p.onDirectory[v]
+		return d != nil && !d.sealed && (p.container != nil || p.targets[v] != nil && p.targets[v].bareBind)
+	})
 }
 
 func (p *simPod) inContainer(match func(*simConn) bool) bool {
@@ -139,9 +169,7 @@ func (p *simPod) inContainer(match func(*simConn) bool) bool {
 }
 
 func (p *simPod) broken() bool {
-	return p.inContainer((*simConn).dead) || slices.ContainsFunc(p.volumes, func(v *simVolume) bool {
-		return v.broken() || p.targets[v] != nil && p.targets[v].conn.dead()
-	})
+	return p.hasDeadMount() || slices.ContainsFunc(p.volumes, (*simVolume).broken)
 }
 
 func (p *simPod) update() {
@@ -155,7 +183,7 @@ func simulate(t *testing.T, seed uint64, scenario func(*world)) {
 	synctest.Test(t, func(t *testing.T) {
 		w := &world{
 			t: t, random: rand.New(rand.NewPCG(seed, 0)), luck: rand.New(rand.NewPCG(seed, 1)), cfg: config.Default(),
-			driverStarted: time.Now(), changes: map[fault.MountAction]int{},
+			driverStarted: time.Now(), changes: map[fault.MountAction]int{}, repairs: map[string]int{},
 		}
 		w.cfg.DriverSettings[rememberingDriver] = profile.Profile{Wait: 5 * time.Second}
 		defer func() {
@@ -175,6 +203,10 @@ func (w *world) volume(staged bool, quirks ...quirk) *simVolume {
 	}
 	w.volumes = append(w.volumes, v)
 	return v
+}
+
+func (w *world) volumeOf(handle string) *simVolume {
+	return w.volumes[slices.IndexFunc(w.volumes, func(v *simVolume) bool { return v.Handle == handle })]
 }
 
 // workload adds replicas of a ReplicaSet.
@@ -198,6 +230,7 @@ func (w *world) placeNext() {
 	w.unplaced = w.unplaced[1:]
 	w.serial++
 	p := &simPod{Pod: template.Pod, volumes: template.volumes, targets: map[*simVolume]*target{}, hadLive: map[*simVolume]bool{}}
+	p.clings, p.kept = template.clings, map[any]*kept{}
 	p.Name = fmt.Sprint("pod-", w.serial)
 	p.UID, p.Key, p.ResourceVersion = p.Name, fault.PodUID(p.Name), "1"
 	p.Pending, p.Started, p.Ready, p.Finished, p.Deadline, p.Arrived = true, false, false, false, time.Time{}, time.Now()
@@ -215,6 +248,13 @@ func (w *world) terminate(p *simPod) {
 func (w *world) newConn() *simConn {
 	w.serial++
 	return &simConn{fault.Condition{ID: w.serial, Device: fault.Device(w.serial), State: fault.Healthy}}
+}
+
+func (w *world) newPlug() *simConn {
+	c := w.newConn()
+	c.Plug = true
+	c.kill()
+	return c
 }
 
 func (w *world) startDaemon() *simConn {
@@ -249,6 +289,9 @@ func (w *world) change(f func()) {
 }
 
 func (w *world) publish() {
+	if w.keepHistory(); *agentLog {
+		w.trace()
+	}
 	for _, a := range w.agents {
 		a.survey()
 		a.inform()
@@ -258,8 +301,15 @@ func (w *world) publish() {
 // run lets time pass, until a condition holds.
 func (w *world) run(period, step time.Duration, until func() bool) {
 	for end := time.Now().Add(period); time.Now().Before(end); time.Sleep(step) {
-		done := false
-		if w.change(func() { w.step(); w.checkSilence(); done = until != nil && until() }); done {
+		done, doomed := false, -1
+		w.change(func() {
+			w.step()
+			w.checkSilence()
+			done, doomed = until != nil && until(), slices.IndexFunc(w.agents, func(a *simAgent) bool { return a.doomed })
+		})
+		if doomed >= 0 {
+			w.replace(w.agents[doomed])
+		} else if done {
 			return
 		}
 	}

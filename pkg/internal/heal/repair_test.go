@@ -1,0 +1,80 @@
+package heal
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// barePod starts an agent that repairs, and returns a running pod that has no owner.
+func (w *world) barePod(repair config.Repair, volumes ...*simVolume) *simPod {
+	w.cfg.Repair = repair
+	w.workload(1, time.Second, volumes...).Owner = policy.Owner{}
+	w.begin()
+	w.run(time.Second, tick, nil)
+	return w.pods[len(w.pods)-1]
+}
+
+func TestARepairSurvivesAnAccidentAtEachStep(t *testing.T) {
+	for kind, steps := range map[string][]helperStep{"staged": stagedSteps, "direct": directSteps} {
+		for _, step := range steps {
+			for _, what := range accidents {
+				if what == doesNothing && !step.callsTheDriver() {
+					continue
+				}
+				for name, c := range map[string]struct {
+					repair     config.Repair
+					crashLoops bool
+				}{
+					"first":                    {config.RepairFirst, false},
+					"fallback":                 {config.RepairFallback, false},
+					"while containers restart": {config.RepairFirst, true},
+				} {
+					t.Run(fmt.Sprint(kind, "/", step, " ", what, "/", name), func(t *testing.T) {
+						simulate(t, 0, func(w *world) {
+							v := w.volume(kind == "staged", unstageFailsOnDead)
+							w.workload(1, time.Second, v)
+							bare := w.barePod(c.repair, v)
+							w.change(func() { w.crashLoops = c.crashLoops })
+							w.strike(step, what)
+							w.killAll()
+							w.change(func() { w.workload(1, time.Second, v) })
+							working := func() bool {
+								return w.settled() && len(w.pods) == 3 && !slices.ContainsFunc(w.pods, func(p *simPod) bool { return !p.whole() || !p.Ready })
+							}
+							w.run(3*time.Minute, tick, working)
+							w.run(2*time.Second, tick, nil)
+							w.expect("the accident", func() bool { return w.helper.rate == 0 })
+							w.expect("every pod to work, and nothing left behind", func() bool { return working() && !bare.Terminating() })
+						})
+					})
+				}
+			}
+		}
+	}
+}
+
+// strike has an accident happen to the next step of a kind.
+func (w *world) strike(step helperStep, what accident) {
+	w.change(func() { w.helper = helperTrouble{rate: 1, only: step, accident: what, once: true} })
+}
+
+func TestAProcessThatKeepsTheDeadMountIsNamedAndItsPodReplacedIfItMayBe(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(true)
+		w.workload(1, time.Second, v)
+		bare := w.barePod(config.RepairFirst, v)
+		w.change(func() { w.pods[0].clings, bare.clings = forever, time.Minute })
+		w.killAll()
+		w.run(30*time.Second, tick, nil)
+		w.expect("one deletion with no hold of its own, and an Event", func() bool {
+			return len(w.deletions) == 1 && w.node.holds == 1 && w.saw(bare.Name, "PID 7") && !w.saw("FuseRepairedInPlace")
+		})
+		w.run(time.Minute, tick, nil)
+		w.expect("the repair once the process has let go", func() bool { return w.saw(bare.Name, "FuseRepairedInPlace") })
+	})
+}

@@ -57,7 +57,8 @@ func (p *planner) checkRemountable(pod *Pod, f fault.Fault, r *Repair) step {
 	case driver.Endpoint == "" && driver.State != fault.DriverDown && !p.Now.Before(f.Noticed.Add(discoveryTime)):
 		return refuse("the socket of driver %.70q was not found below kubelet's directory", f.Volume.Driver)
 	}
-	if volume, _ := p.withBystander(pod, f, r); volume.BystanderEnded.After(f.Began.Add(-sidecarLead)) && volume.BystanderEnded.Before(f.Noticed.Add(sidecarTime)) {
+	volume, _ := p.withBystander(pod, f, r)
+	if ended := volume.BystanderEnded; !ended.IsZero() && ended.After(f.Began.Add(-sidecarLead)) && ended.Before(f.Noticed.Add(sidecarTime)) {
 		return refuse("a container that does not mount volume %.100q ended along with its daemon, so that is taken for a sidecar, which only a new pod starts again", f.Name)
 	}
 	return step{}

@@ -27,6 +27,7 @@ type remount struct {
 		err     error
 	}
 	taintAsked time.Time // zero if the node is not held for it
+	released   bool      // another agent has taken the taint off since the driver was called
 	staging    string
 	results    fault.Remounted
 }
@@ -34,6 +35,13 @@ type remount struct {
 // hasCalled reports whether the driver may have been called. Until then, the plan can drop the remount.
 func (m *remount) hasCalled() bool {
 	return m.phase != idle && m.phase != reading && m.phase != tainting
+}
+
+// remountNeedsTaint gives way to another agent, which ends any hold once the staging mount is live.
+// The two would otherwise write the Node in turns for as long as the helper runs.
+func (h *Healer) remountNeedsTaint(m *remount) bool {
+	_, broken := h.pass.Snapshot.Stagings[m.plan.Volume]
+	return !m.taintAsked.IsZero() && (broken || !m.released)
 }
 
 // remountFacts is all that a remount's next phase depends on.
@@ -90,6 +98,7 @@ func (h *Healer) advanceRemounts(admitted []policy.Work) {
 		if mayGoOn && !m.hasCalled() {
 			m.plan = plan
 		}
+		m.released = m.released || m.hasCalled() && !h.pass.taint.On()
 		h.advance(&m.machine, func() phase { return h.remountFacts(m, mayGoOn).next(m.phase) }, func(from phase) { h.remountEntered(m, from) })
 		switch {
 		case m.phase == halted:

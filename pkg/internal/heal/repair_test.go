@@ -78,3 +78,19 @@ func TestAProcessThatKeepsTheDeadMountIsNamedAndItsPodReplacedIfItMayBe(t *testi
 		w.expect("the repair once the process has let go", func() bool { return w.saw(bare.Name, "FuseRepairedInPlace") })
 	})
 }
+
+func TestTwoAgentsDoNotFightOverTheTaintOfARemount(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(true)
+		bare := w.barePod(config.RepairFirst, v)
+		w.start()
+		other := w.agents[1]
+		w.strike(publishStep, hangs)
+		w.change(func() { other.crashed = true }) // for long enough to leave the remount to the first
+		w.killAll()
+		w.run(time.Minute, tick, func() bool { return v.mount.live() })
+		w.change(func() { other.crashed = false })
+		w.run(2*time.Minute, tick, func() bool { return bare.whole() && w.settled() })
+		w.expect("a repair with few holds", func() bool { return bare.whole() && w.node.holds <= 3 })
+	})
+}

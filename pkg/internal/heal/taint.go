@@ -66,7 +66,7 @@ func (h *Healer) steerTaint() {
 		leave = leave || r.phase == plugging || h.mayBeHeldByAnother(r)
 	}
 	for volume, m := range h.work.remounts {
-		if !m.taintAsked.IsZero() {
+		if h.remountNeedsTaint(m) {
 			need.Volumes = append(need.Volumes, volume)
 			need.Began, need.Until = policy.Latest(need.Began, m.taintAsked), policy.Latest(need.Until, m.taintAsked.Add(remountHold))
 		}

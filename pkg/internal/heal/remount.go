@@ -212,9 +212,12 @@ func (h *Healer) concludeRemount(m *remount, user policy.RepairUser) {
 		if r.lastRemount, r.passingSince = now, (time.Time{}); r.rounds >= promptRemounts {
 			r.BackOffUntil = now.Add(wake.Doubled(firstRemountPause, lastRemountPause, r.rounds-promptRemounts))
 		}
+		if tried {
+			r.doubt(user.Broken, now)
+		}
 		// The remount of another of its volumes may just have failed.
 		if tried && (r.Stage != policy.RepairFailed || !now.Before(r.RetryAt)) {
-			r.Stage, r.Since, r.Faults = policy.Remounted, now, inContainers(user.Broken)
+			r.Stage, r.Since = policy.Remounted, now
 		}
 		h.Reporter.RepairStep(policy.Remount)
 	case h.paused():

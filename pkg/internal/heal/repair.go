@@ -26,6 +26,8 @@ type repair struct {
 	reattach *reattach
 	// verified is when the pod's containers were last seen to have only live mounts.
 	verified time.Time
+	// doubted is when a fault was last added to Unverified.
+	doubted time.Time
 	// repeats counts the reattaches in a row that have left the same fault.
 	repeats int
 	// failures counts those of one incident, and passingSince is when the present run of passing ones began.
@@ -65,6 +67,9 @@ func (h *Healer) repairProgress() (map[fault.PodUID]policy.RepairProgress, map[f
 		}
 		if r.Stage == policy.Remounted && h.pass.passed(r.Since.Add(remountedTime)) {
 			r.Stage = policy.Unrepaired
+		}
+		if len(r.Unverified) > 0 && h.pass.passed(policy.Latest(r.doubted, r.RetryAt).Add(remountedTime)) {
+			r.Unverified = nil
 		}
 		progress := r.RepairProgress
 		if h.pass.wakeAt(r.RetryAt); r.reattach != nil {
@@ -136,11 +141,15 @@ func (h *Healer) concludeReattach(r *repair, run *reattach) {
 	if r.repeats++; r.verified.IsZero() || r.Stage != policy.Unrepaired || !sameConnections(r.Faults, run.user.Broken) {
 		r.repeats = 0
 	}
+	if run.err == nil {
+		r.Unverified = without(r.Unverified, run.user.Broken)
+	}
 	wasLingering := r.Stage == policy.Lingering && sameConnections(r.Faults, run.user.Broken)
 	switch {
 	case wasLingering && (run.err != nil || len(run.holders) > 0):
 		r.RetryAt = now.Add(min(max(now.Sub(r.Since)/2, holderPoll), slowPoll))
 	case run.err != nil:
+		r.doubt(run.user.Broken, now) // the helper may have got as far as its swaps
 		h.stepFailed(r, run.user, policy.Reattach, run.err)
 	case len(run.holders) > 0:
 		r.Stage, r.Since, r.Faults, r.Why, r.RetryAt = policy.Lingering, now, inContainers(run.user.Broken), describeHolders(run.holders), now.Add(holderPoll)
@@ -153,6 +162,22 @@ func (h *Healer) concludeReattach(r *repair, run *reattach) {
 			h.Reporter.RepairStep(policy.Reattach)
 		}
 	}
+}
+
+// doubt keeps faults until a reattach has looked at the pod's processes. Those of a process that lingers are kept along.
+func (r *repair) doubt(faults []fault.Fault, now time.Time) {
+	if r.Stage == policy.Lingering {
+		faults = slices.Concat(faults, without(r.Faults, faults))
+	}
+	if len(faults) > 0 {
+		r.Unverified, r.doubted = slices.Concat(inContainers(faults), without(r.Unverified, faults)), now
+	}
+}
+
+func without(these, those []fault.Fault) []fault.Fault {
+	return slices.DeleteFunc(slices.Clone(these), func(f fault.Fault) bool {
+		return slices.ContainsFunc(those, func(other fault.Fault) bool { return other.ID == f.ID && other.Name == f.Name })
+	})
 }
 
 func sameConnections(these, those []fault.Fault) bool {
@@ -191,6 +216,7 @@ func (h *Healer) stepFailed(r *repair, user policy.RepairUser, step policy.WorkK
 	}
 	why := "the " + string(step) + " failed: " + err.Error()
 	h.Reporter.RepairFailed(*user.Case, step, why, r.failures == 0 || r.Failed != step)
+	r.doubt(nil, now)
 	r.Stage, r.Since, r.Failed, r.Why = policy.RepairFailed, now, step, why
 	r.RetryAt, r.passingSince = now.Add(wake.Doubled(firstBackoff, maxBackoff, r.failures)), time.Time{}
 	r.failures++
@@ -199,7 +225,7 @@ func (h *Healer) stepFailed(r *repair, user policy.RepairUser, step policy.WorkK
 // repairUnderWay reports whether a pod that has no fault in the snapshot may yet turn out to have one.
 func (h *Healer) repairUnderWay(pod fault.PodUID) bool {
 	progress := h.pass.Repairs[pod]
-	return progress.Running != "" || progress.Stage == policy.Remounted
+	return progress.Running != "" || len(progress.Unverified) > 0
 }
 
 // forgetIncident keeps only what backs off the next remount.

@@ -94,3 +94,31 @@ func TestTwoAgentsDoNotFightOverTheTaintOfARemount(t *testing.T) {
 		w.expect("a repair with few holds", func() bool { return bare.whole() && w.node.holds <= 3 })
 	})
 }
+
+func TestAProcessIsLookedForThoughTheHelperDiesAfterItsSwap(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		bare := w.barePod(config.RepairFirst, w.volume(false))
+		w.change(func() { bare.clings = forever })
+		w.strike(swapStep, helperKilled)
+		w.killAll()
+		w.run(time.Minute, tick, nil)
+		w.expect("an Event that names the process", func() bool { return w.saw("PID 7") })
+	})
+}
+
+func TestAProcessIsRememberedThroughTheRepairOfAnotherVolume(t *testing.T) {
+	for _, what := range []accident{doesNothing, helperKilled} {
+		simulate(t, 0, func(w *world) {
+			kept, other := w.volume(false), w.volume(false)
+			bare := w.barePod(config.RepairFirst, kept, other)
+			w.change(func() { bare.clings = 2 * time.Minute; bare.container[kept].kill() })
+			w.run(10*time.Second, tick, nil)
+			w.strike(publishStep, what)
+			w.change(bare.container[other].kill)
+			w.run(time.Minute, tick, nil)
+			w.expect("live mounts, and no Event of a repair", func() bool { return bare.whole() && !w.saw("FuseRepairedInPlace") })
+			w.run(time.Minute, tick, nil)
+			w.expect("the Event once the process has let go", func() bool { return w.saw("FuseRepairedInPlace") })
+		})
+	}
+}

@@ -26,8 +26,10 @@ type RepairProgress struct {
 	Since time.Time
 	// Running is the step that is under way, or whose result is not in the snapshot yet.
 	Running WorkKind
-	// Faults are those that the last step was for. The mount tables may no longer show them.
+	// Faults are those that the last reattach was for. The mount tables may no longer show them.
 	Faults []fault.Fault
+	// Unverified are dead mounts that a process may have, whatever the tables show. They call for a reattach, and never for a deletion.
+	Unverified []fault.Fault
 	// Failed is the step that has failed. Why says how, or names the processes that linger.
 	Failed WorkKind
 	Why    string
@@ -119,12 +121,12 @@ func (p *planner) planRepairs() {
 	p.plan.Work = append(p.plan.Work, work...)
 }
 
-// repairCandidates adds the pods whose remount is yet to be verified, though they may look well.
+// repairCandidates adds the pods whose repair is yet to be verified, though they may look well.
 func (p *planner) repairCandidates() []*Case {
 	all := slices.Collect(maps.Values(p.plan.Cases))
 	for key, progress := range p.Repairs {
-		if pod := p.Pods.Get(key); pod != nil && progress.Stage == Remounted && p.plan.Cases[key] == nil {
-			all = append(all, &Case{Pod: pod, Faults: progress.Faults})
+		if pod := p.Pods.Get(key); pod != nil && len(progress.Unverified) > 0 && p.plan.Cases[key] == nil {
+			all = append(all, &Case{Pod: pod, Faults: progress.Unverified})
 		}
 	}
 	slices.SortFunc(all, byPodName)
@@ -170,7 +172,7 @@ func (p *planner) wishFor(c *Case) wish {
 	switch {
 	case isUntouchable, c.Pod.Terminating(), c.Pod.Finished, slices.ContainsFunc(c.Stagings, held):
 		return noRepair
-	case progress.HeldUp, progress.Stage == Remounted, progress.Stage == Lingering:
+	case progress.HeldUp, len(progress.Unverified) > 0, progress.Stage == Lingering:
 		return wholeRepair
 	case p.Removed(c.Pod.Key):
 		return noRepair

@@ -62,11 +62,7 @@ func (p *planner) nextStep(c *Case) step {
 
 // brokenMounts returns the faults that a repair could cure now.
 func (p *planner) brokenMounts(c *Case) (broken []fault.Fault) {
-	all := c.Faults
-	if progress := p.Repairs[c.Pod.Key]; progress.Stage == Remounted {
-		all = slices.Concat(all, progress.Faults)
-	}
-	for _, f := range all {
+	for _, f := range slices.Concat(c.Faults, p.Repairs[c.Pod.Key].Unverified) {
 		known := func(other fault.Fault) bool { return other.ID == f.ID && other.Name == f.Name }
 		switch {
 		case f.State == fault.Missing:

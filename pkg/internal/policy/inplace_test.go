@@ -82,8 +82,11 @@ func TestWhenAPodWithADirectVolumeIsRepaired(t *testing.T) {
 	swapped := func(stage RepairStage, ago, retryIn time.Duration) func(*node) {
 		return func(n *node) {
 			onHost(fault.Healthy)(n)
-			n.Repairs["pod"] = RepairProgress{Stage: stage, Since: n.Now.Add(-ago), RetryAt: n.Now.Add(retryIn), Faults: n.Snapshot.Faults, Why: "process 7"}
-			n.Snapshot.Faults = nil
+			progress := RepairProgress{Stage: stage, Since: n.Now.Add(-ago), RetryAt: n.Now.Add(retryIn), Failed: Reattach, Why: "process 7"}
+			if progress.Faults = n.Snapshot.Faults; stage != Lingering {
+				progress.Unverified = n.Snapshot.Faults
+			}
+			n.Repairs["pod"], n.Snapshot.Faults = progress, nil
 		}
 	}
 	failed := func(retryIn time.Duration) func(*node) {
@@ -134,15 +137,17 @@ func TestWhenAPodWithADirectVolumeIsRepaired(t *testing.T) {
 		"the host's new mount is not probed yet": {first, owned, onHost(fault.Unprobed), wanted{"", Repairing, ""}},
 		"the host's new mount is hung":           {first, owned, onHost(fault.Hung), wanted{"replace pod", MountDead, "is hung"}},
 
-		"a step is under way":                 {first, owned, func(n *node) { n.Repairs["pod"] = RepairProgress{Running: Remount} }, wanted{"", Repairing, ""}},
-		"the remount has failed":              {first, owned, failed(time.Second), wanted{"replace pod", MountDead, "it failed"}},
-		"and is due again":                    {fallback, bare, failed(0), remounted},
-		"its daemons keep dying":              {first, bare, func(n *node) { n.Repairs["pod"] = RepairProgress{BackOffUntil: n.Now.Add(time.Second)} }, wanted{"", RemountBackingOff, ""}},
-		"a remount has reached the container": {first, owned, swapped(Remounted, 0, 0), reattached},
-		"a process keeps the dead mount":      {first, owned, swapped(Lingering, time.Second, time.Second), wanted{"", Repairing, "process 7"}},
-		"it is looked for again":              {first, owned, swapped(Lingering, time.Second, 0), wanted{"reattach pod", Repairing, "process 7"}},
-		"it has had its time":                 {first, owned, swapped(Lingering, holderPatience, time.Second), wanted{"replace pod", MountDead, "process 7"}},
-		"and its pod has no owner":            {first, bare, swapped(Lingering, holderPatience, 0), wanted{"reattach pod", NoOwner, "process 7"}},
+		"a step is under way":                  {first, owned, func(n *node) { n.Repairs["pod"] = RepairProgress{Running: Remount} }, wanted{"", Repairing, ""}},
+		"the remount has failed":               {first, owned, failed(time.Second), wanted{"replace pod", MountDead, "it failed"}},
+		"and is due again":                     {fallback, bare, failed(0), remounted},
+		"its daemons keep dying":               {first, bare, func(n *node) { n.Repairs["pod"] = RepairProgress{BackOffUntil: n.Now.Add(time.Second)} }, wanted{"", RemountBackingOff, ""}},
+		"a remount has reached the container":  {first, owned, swapped(Remounted, 0, 0), reattached},
+		"a reattach has failed after its swap": {first, owned, swapped(RepairFailed, 0, time.Second), wanted{}},
+		"and is due to be verified":            {first, owned, swapped(RepairFailed, time.Second, 0), reattached},
+		"a process keeps the dead mount":       {first, owned, swapped(Lingering, time.Second, time.Second), wanted{"", Repairing, "process 7"}},
+		"it is looked for again":               {first, owned, swapped(Lingering, time.Second, 0), wanted{"reattach pod", Repairing, "process 7"}},
+		"it has had its time":                  {first, owned, swapped(Lingering, holderPatience, time.Second), wanted{"replace pod", MountDead, "process 7"}},
+		"and its pod has no owner":             {first, bare, swapped(Lingering, holderPatience, 0), wanted{"reattach pod", NoOwner, "process 7"}},
 	} {
 		n := newRepairingNode(c.repair)
 		c.pod.Volumes = []PodVolume{{Source: Source{Kind: fault.CSI, Name: "data", Volume: direct}, Mounts: []VolumeMount{{Path: "/data"}}}}

@@ -58,6 +58,13 @@ func (live liveUses) restores(pod *policy.Pod, in *incident) bool {
 	return true
 }
 
+// stillHas reports whether the host has kept the mounts that a pod was given for some faults. One of a hostPath has no use to go by.
+func (live liveUses) stillHas(pod *policy.Pod, repaired []fault.Fault) bool {
+	return !slices.ContainsFunc(repaired, func(f fault.Fault) bool {
+		return !isHostPath(f) && !slices.ContainsFunc(live[pod.Key], func(use fault.Use) bool { return use.Name == f.Name })
+	})
+}
+
 // stillBroken reports whether a new pod on this node would inherit one of an incident's faults.
 func (h *Healer) stillBroken(in *incident) bool {
 	return slices.ContainsFunc(in.Faults, func(f fault.Fault) bool {
@@ -75,7 +82,7 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	if !h.seenSince(in.clearSince.Add(settleTime)) || h.awaitsFirstProbe(in.Pod) {
 		return false
 	}
-	if r := h.work.repairs[in.Pod.Key]; r != nil && r.Stage == policy.Unrepaired && r.verified.After(in.opened) {
+	if r := h.work.repairs[in.Pod.Key]; r != nil && r.Stage == policy.Unrepaired && r.verified.After(in.opened) && live.stillHas(in.Pod, r.Faults) {
 		h.end(in, report.RepairedInPlace, r.verified, "it was repaired in place, and its containers have a live mount; what the old daemon had not written is lost")
 		return true
 	}

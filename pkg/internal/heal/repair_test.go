@@ -122,3 +122,18 @@ func TestAProcessIsRememberedThroughTheRepairOfAnotherVolume(t *testing.T) {
 		})
 	}
 }
+
+func TestAPodThatHasLostItsMountsIsNotCalledRepaired(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(false)
+		bare := w.barePod(config.RepairFirst, v)
+		w.killAll()
+		w.run(time.Minute, tick, bare.whole)
+		w.change(func() {
+			bare.stopContainer()
+			w.informerLags, w.runtimeDown, bare.targets[v].conn = true, true, nil
+		})
+		w.run(10*time.Second, tick, nil)
+		w.expect("no Event of a repair", func() bool { return !w.saw("FuseRepairedInPlace") })
+	})
+}

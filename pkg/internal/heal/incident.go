@@ -52,6 +52,9 @@ func (h *Healer) tell() {
 			in = &incident{told: map[topic]telling{}}
 			h.cases.incidents[key] = in
 		}
+		if slices.ContainsFunc(c.Faults, isMissing) && !slices.ContainsFunc(in.Faults, isMissing) {
+			h.suspectSeals()
+		}
 		faults := keepNames(c.Faults, in.Faults)
 		in.Case = *c
 		in.Faults, in.Verdict, in.clearSince = faults, verdict, time.Time{}
@@ -59,6 +62,8 @@ func (h *Healer) tell() {
 		h.tellVerdict(in)
 	}
 }
+
+func isMissing(f fault.Fault) bool { return f.State == fault.Missing }
 
 // keepNames is for a fault that has left the host and is still listed in a container, where it may name no volume
 // until a claim has been read. If the fault goes before that, its repair could not be matched with any volume.
@@ -201,7 +206,9 @@ func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) 
 	case leaving:
 		return true // someone else has deleted it
 	case h.pass.plan.Cases[key] == nil && !h.removalPending(pod) && !h.repairUnderWay(key):
-		over = h.awaitRepair(in, live)
+		if over = h.awaitRepair(in, live); over {
+			h.suspectSeals()
+		}
 	}
 	if !over {
 		if affected.ByReason[in.Verdict.Reason]++; h.needsPerson(in) {

@@ -137,3 +137,21 @@ func TestAPodThatHasLostItsMountsIsNotCalledRepaired(t *testing.T) {
 		w.expect("no Event of a repair", func() bool { return !w.saw("FuseRepairedInPlace") })
 	})
 }
+
+func TestTheSealOfAnAgentThatWasKilledIsLiftedByOneThatRanBesideIt(t *testing.T) {
+	for _, crashLoops := range []bool{false, true} {
+		simulate(t, 0, func(w *world) {
+			bare := w.barePod(config.RepairFirst, w.volume(false))
+			w.start()
+			w.run(time.Second, tick, nil)
+			other := w.agents[1]
+			w.strike(publishStep, agentKilled)
+			w.change(func() { other.crashed, w.crashLoops = true, crashLoops }) // for long enough to leave the remount to the first
+			w.killAll()
+			w.run(time.Minute, tick, func() bool { return len(w.agents) == 1 })
+			w.change(func() { other.crashed = false })
+			w.run(time.Minute, tick, nil)
+			w.expect("a pod that works, and no seal", func() bool { return bare.whole() && w.settled() })
+		})
+	}
+}

@@ -1,12 +1,25 @@
 package heal
 
-import "time"
+import (
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+)
 
 // seals is the search for the directories that a remount has left immutable. The first is for an earlier agent's.
 type seals struct {
 	attempts
 	mayBeLeft, searchedOnce bool
 	searched                time.Time
+}
+
+// suspectSeals is for what an agent beside this one would have left, had it been killed in a remount:
+// a pod that has a live mount again, or one that has started on a plain directory.
+func (h *Healer) suspectSeals() {
+	if h.pass.Config.Repair != config.RepairNever {
+		h.work.seals.mayBeLeft = true
+		h.pass.soon()
+	}
 }
 
 func (h *Healer) liftSeals() {

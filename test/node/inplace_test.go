@@ -5,9 +5,7 @@ package node
 import (
 	"fmt"
 	"net/http"
-	"os"
 	"strings"
-	"syscall"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -124,68 +122,24 @@ func TestWithTheFirstReleasesRightsAPodIsReplaced(t *testing.T) {
 	s.AwaitDeleted(user.Pod)
 }
 
-func immutable(t *testing.T, target string) bool {
-	t.Helper()
-	_, _, err := rig.Try("", "unshare", "--mount", "sh", "-ec", `umount -l "$1" || true; touch "$1"`, "sh", target)
-	return err != nil
-}
-
-func TestAHelperThatIsKilledLeavesNoPathBare(t *testing.T) {
-	for _, point := range []string{"before-NodeStageVolume", "before-NodePublishVolume"} {
-		t.Run(point, func(t *testing.T) {
+func TestADeadMountInsideAVolumeIsNotTakenForTheVolumes(t *testing.T) {
+	for name, onDisk := range map[string]bool{"of FUSE": false, "on a disk": true} {
+		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
-			v := s.StartVolume(true)
-			user := v.User(unowned)
-			agent := s.start(neverScan, s.configFlag("repair: first"))
-			agent.AwaitConnections(1, "healthy")
-			resume := v.KillAndStopAt(point)
-			for _, pid := range rig.Family(agent.PID) {
-				if command, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); strings.Contains(string(command), "mount-helper") {
-					_ = syscall.Kill(pid, syscall.SIGKILL)
-				}
+			v := s.StartVolume(false)
+			user := v.Publish(unowned)
+			if onDisk {
+				rig.Check(t, unix.Unmount(user.Target, 0))
+				rig.Bind(t, s.Data+"/"+v.Name, user.Target)
 			}
-			s.warned(user.UID, "FuseRepairFailed", "gave no answer")
-			rig.Eventually(t, "the taint and the seal to go", func() bool { return s.released() && !immutable(t, user.Target) })
-			if rig.TypeAt(t, v.Staging) == "" || rig.TypeAt(t, user.Target) == "" {
-				t.Error("a path is bare")
+			own, inner := rig.DeviceAt(t, user.Target), rig.Serve(t, nil, user.Target+"/sub")
+			user.Container = s.StartContainer(user.Pod, user.Target, "/data")
+			inner.Kill()
+			s.start(neverScan, s.configFlag("repair: first"))
+			s.spared(user.Pod, "NoOwner", "is not the volume's own")
+			if wantNoCall(t, v); rig.DeviceAt(t, user.Target) != own || rig.IsFUSE(fmt.Sprint("/proc/", user.Container.PID, "/root/data/sub")) {
+				t.Error("a mount has been replaced")
 			}
-			resume()
-			s.awaitRepaired(user)
 		})
-	}
-}
-
-func TestASealOutlastsAProcessThatIsInTheBareDirectory(t *testing.T) {
-	s := newScene(t)
-	v := s.StartVolume(false)
-	user := v.User(unowned)
-	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
-	resume := v.KillAndStopAt("before-NodePublishVolume")
-	restarted := s.StartContainer(user.Pod, user.Target, "/data")
-	inside := s.Enter(user.Pod, restarted, "cd /data; echo ready; exec /busybox sleep 9999")
-	resume()
-	s.spared(user.Pod, "NoOwner", "its working directory")
-	if os.Mkdir(fmt.Sprint("/proc/", inside.PID, "/cwd/stray"), 0o755) == nil || !rig.IsFUSE(fmt.Sprint("/proc/", restarted.PID, "/root/data")) {
-		t.Error("the container can write to the node's disk, or has no live mount")
-	}
-	inside.Kill()
-	s.awaitRepaired(user)
-	rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, user.Target) })
-}
-
-func TestAnImmutableFlagThatIsNoSealStays(t *testing.T) {
-	s := newScene(t)
-	v := s.StartVolume(false)
-	user := v.User(unowned)
-	rig.Check(t, unix.Unmount(user.Target, unix.MNT_DETACH))
-	dir, err := os.Open(user.Target)
-	rig.Check(t, err)
-	const immutableFlag = 0x10
-	rig.Check(t, unix.IoctlSetPointerInt(int(dir.Fd()), unix.FS_IOC_SETFLAGS, immutableFlag))
-	t.Cleanup(func() { _, _ = unix.IoctlSetPointerInt(int(dir.Fd()), unix.FS_IOC_SETFLAGS, 0), dir.Close() })
-	v.Kill()
-	s.start(neverScan, s.configFlag("repair: first"))
-	if s.awaitRepaired(user); !immutable(t, user.Target) {
-		t.Error("the agent has taken another's flag off")
 	}
 }

@@ -137,3 +137,17 @@ func TestAMountThatAContainerHasMadeInTheVolumeIsNotHidden(t *testing.T) {
 	c.restartDaemon()
 	c.warned(c.user.UID, "FuseRepairFailed", `would hide the mount at "/above/data/inner"`)
 }
+
+// /proc then shows neither the process's mounts nor its files under its own ID.
+func TestAProcessWhoseFirstThreadHasEndedIsNotOverlooked(t *testing.T) {
+	c := newConfined(t)
+	rig.Run(t, "cp", rig.Cache("bin", "fixture"), c.root)
+	headless := c.Enter(c.user.Pod, c.container, "cd /above/data; echo ready; exec /fixture headless")
+	rig.Eventually(t, "the first thread to end", func() bool {
+		return strings.Contains(rig.Read(t, fmt.Sprint("/proc/", headless.PID, "/status")), "zombie")
+	})
+	c.restartDaemon()
+	c.AwaitEvent(t, c.Namespace, c.user.UID, "FusePodSpared", "its working directory")
+	headless.Kill()
+	c.AwaitEvent(t, c.Namespace, c.user.UID, "FuseRepairedInPlace")
+}

@@ -45,14 +45,21 @@ func (v *Volume) Kill() {
 	v.daemons = nil
 }
 
-// KillAndStopAt also waits until a call to the plugin has come to a point; see test/fixture.
-func (v *Volume) KillAndStopAt(point string) (resume func()) {
-	t, files := v.node.T, v.node.Data+"/"+v.Name
+// StopAt makes calls to the plugin stop at a point; see test/fixture.
+func (v *Volume) StopAt(point string) (resume func()) {
+	t, file := v.node.T, v.node.Data+"/"+v.Name+"."+point
 	t.Helper()
-	Write(t, files+"."+point, "")
+	Write(t, file, "")
+	return func() { Check(t, os.Remove(file)) }
+}
+
+// KillAndStopAt also waits until a call has come to that point.
+func (v *Volume) KillAndStopAt(point string) (resume func()) {
+	v.node.T.Helper()
+	resume = v.StopAt(point)
 	v.Kill()
-	Eventually(t, "the call", func() bool { return Exists(files + ".stopped") })
-	return func() { Check(t, os.Remove(files+"."+point)) }
+	Eventually(v.node.T, "the call", func() bool { return Exists(v.node.Data + "/" + v.Name + ".stopped") })
+	return resume
 }
 
 // Calls returns the calls that the plugin has had about the volume.

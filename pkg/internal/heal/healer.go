@@ -211,6 +211,7 @@ func (h *Healer) act() {
 	h.removePods(admitted)
 	h.reattachPods(admitted)
 	h.noteHoldups()
+	h.dropDoubts()
 	h.advanceTeardowns(admitted)
 	h.abortConnections(admitted)
 	h.liftSeals()

@@ -17,7 +17,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-var seeds = flag.Uint64("seeds", 15, "how many random histories to try")
+var seeds = flag.Uint64("seeds", 60, "how many random histories to try")
 
 // The properties, and where each is checked:
 //

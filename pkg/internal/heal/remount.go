@@ -197,33 +197,49 @@ func (h *Healer) concludeRemounts() {
 	}
 }
 
+var errShortLived = errors.New("each new daemon has ended before its mount could be swapped in")
+
 func (h *Healer) concludeRemount(m *remount, user policy.RepairUser) {
 	r, now := h.repairOf(user.Pod.Key), h.pass.Now
 	failure, tried := m.results[user.Pod.Key]
 	switch {
-	case failure == "" && (tried || m.step.err == nil && user.Replaced):
-		if user.Broken[0].Noticed.Sub(r.lastRemount) > stableTime {
-			r.rounds = 0
-		}
-		// One death that takes several of a pod's volumes is one round.
-		if r.Stage != policy.Remounted {
-			r.rounds++
-		}
-		if r.lastRemount, r.passingSince = now, (time.Time{}); r.rounds >= promptRemounts {
-			r.BackOffUntil = now.Add(wake.Doubled(firstRemountPause, lastRemountPause, r.rounds-promptRemounts))
-		}
-		if tried {
-			r.doubt(user.Broken, now)
+	case failure == "" && tried:
+		r.countRound(m.plan.Volume, user, now)
+		r.doubt(user.Broken, now)
+		if r.unswapped[m.plan.Volume] > promptRounds {
+			h.stepFailed(r, user, policy.Remount, errShortLived)
+			return
 		}
 		// The remount of another of its volumes may just have failed.
-		if tried && (r.Stage != policy.RepairFailed || !now.Before(r.RetryAt)) {
+		if r.Stage != policy.RepairFailed || !now.Before(r.RetryAt) {
 			r.Stage, r.Since = policy.Remounted, now
 		}
+		h.Reporter.RepairStep(policy.Remount)
+	case failure == "" && m.step.err == nil && user.Replaced:
+		r.countRound(m.plan.Volume, user, now)
 		h.Reporter.RepairStep(policy.Remount)
 	case h.paused():
 	case tried:
 		h.stepFailed(r, user, policy.Remount, errors.New(failure))
 	case m.step.err != nil:
 		h.stepFailed(r, user, policy.Remount, m.step.err)
+	}
+}
+
+// countRound is for a remount that has worked. It backs off the next one if the daemons do not last.
+func (r *repair) countRound(volume fault.Volume, user policy.RepairUser, now time.Time) {
+	if user.Broken[0].Noticed.Sub(r.lastRemount) > stableTime {
+		r.rounds, r.unswapped = 0, nil
+	}
+	// One death that takes several of a pod's volumes is one round.
+	if r.Stage != policy.Remounted || r.unswapped[volume] > 0 {
+		r.rounds++
+	}
+	if r.unswapped == nil {
+		r.unswapped = map[fault.Volume]int{}
+	}
+	r.unswapped[volume]++
+	if r.lastRemount, r.passingSince = now, (time.Time{}); r.rounds >= promptRemounts {
+		r.BackOffUntil = now.Add(wake.Doubled(firstRemountPause, lastRemountPause, r.rounds-promptRemounts))
 	}
 }

@@ -26,7 +26,7 @@ type repair struct {
 	reattach *reattach
 	// verified is when the pod's containers were last seen to have only live mounts.
 	verified time.Time
-	// doubted is when a fault was last added to Unverified.
+	// doubted is when a fault was last added to Unverified, or the pod was last in the plan.
 	doubted time.Time
 	// repeats counts the reattaches in a row that have left the same fault.
 	repeats int
@@ -36,14 +36,16 @@ type repair struct {
 	// rounds counts the remounts whose daemon has not lasted, the last of which ended at lastRemount.
 	rounds      int
 	lastRemount time.Time
+	// unswapped counts each volume's remounts since the last reattach.
+	unswapped map[fault.Volume]int
 }
 
 // reattach is one run of the helper. Its result counts once the snapshot shows it.
 type reattach struct {
-	user    policy.RepairUser
-	ended   time.Time
-	holders []fault.Holder
-	err     error
+	user         policy.RepairUser
+	began, ended time.Time
+	holders      []fault.Holder
+	err          error
 }
 
 var errStillDead = errors.New("a container still has the dead mount after it was swapped")
@@ -67,9 +69,6 @@ func (h *Healer) repairProgress() (map[fault.PodUID]policy.RepairProgress, map[f
 		}
 		if r.Stage == policy.Remounted && h.pass.passed(r.Since.Add(remountedTime)) {
 			r.Stage = policy.Unrepaired
-		}
-		if len(r.Unverified) > 0 && h.pass.passed(policy.Latest(r.doubted, r.RetryAt).Add(remountedTime)) {
-			r.Unverified = nil
 		}
 		progress := r.RepairProgress
 		if h.pass.wakeAt(r.RetryAt); r.reattach != nil {
@@ -126,7 +125,7 @@ func (h *Healer) reattachPods(admitted []policy.Work) {
 		if r.reattach != nil {
 			continue
 		}
-		run := &reattach{user: w.Repair.Users[0]}
+		run := &reattach{user: w.Repair.Users[0], began: h.pass.Now}
 		r.reattach, running = run, running+1
 		var holders []fault.Holder
 		h.requests.start(func(ctx context.Context) (err error) {
@@ -142,8 +141,9 @@ func (h *Healer) concludeReattach(r *repair, run *reattach) {
 		r.repeats = 0
 	}
 	if run.err == nil {
-		r.Unverified = without(r.Unverified, run.user.Broken)
+		r.Unverified, r.unswapped = without(r.Unverified, run.user.Broken), nil
 	}
+	r.Looked = run.began
 	wasLingering := r.Stage == policy.Lingering && sameConnections(r.Faults, run.user.Broken)
 	switch {
 	case wasLingering && (run.err != nil || len(run.holders) > 0):
@@ -171,6 +171,19 @@ func (r *repair) doubt(faults []fault.Fault, now time.Time) {
 	}
 	if len(faults) > 0 {
 		r.Unverified, r.doubted = slices.Concat(inContainers(faults), without(r.Unverified, faults)), now
+	}
+}
+
+// dropDoubts ends the wait for a reattach that the plan does not have, of a pod that looks well. That pod is not called repaired.
+func (h *Healer) dropDoubts() {
+	for pod, r := range h.work.repairs {
+		if h.pass.plan.Cases[pod] != nil {
+			r.doubted = h.pass.Now
+		}
+		if len(r.Unverified) > 0 && h.pass.passed(policy.Latest(r.doubted, r.RetryAt).Add(remountedTime)) {
+			r.Unverified, r.verified = nil, time.Time{}
+			h.pass.soon()
+		}
 	}
 }
 

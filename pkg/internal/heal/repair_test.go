@@ -123,6 +123,23 @@ func TestAProcessIsRememberedThroughTheRepairOfAnotherVolume(t *testing.T) {
 	}
 }
 
+func TestAProcessIsRememberedWhileAnotherVolumesDriverIsDown(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		kept, other := w.volume(false), w.volume(false)
+		bare := w.barePod(config.RepairFirst, kept, other)
+		w.change(func() { bare.clings = forever; bare.container[kept].kill() })
+		w.run(10*time.Second, tick, nil)
+		w.strike(publishStep, fails)
+		w.change(bare.container[other].kill)
+		w.run(5*time.Second, tick, nil)
+		w.change(func() { w.driverDown = true })
+		w.run(3*time.Minute, tick, nil)
+		w.change(func() { w.driverDown = false })
+		w.run(time.Minute, tick, nil)
+		w.expect("live mounts, and no Event of a repair", func() bool { return bare.whole() && !w.saw("FuseRepairedInPlace") })
+	})
+}
+
 func TestAPodThatHasLostItsMountsIsNotCalledRepaired(t *testing.T) {
 	simulate(t, 0, func(w *world) {
 		v := w.volume(false)
@@ -154,4 +171,39 @@ func TestTheSealOfAnAgentThatWasKilledIsLiftedByOneThatRanBesideIt(t *testing.T)
 			w.expect("a pod that works, and no seal", func() bool { return bare.whole() && w.settled() })
 		})
 	}
+}
+
+func TestDaemonsThatEndBeforeTheSwapAreNotRemountedForEver(t *testing.T) {
+	for _, staged := range []bool{false, true} {
+		simulate(t, 0, func(w *world) {
+			w.workload(1, time.Second, w.volume(staged))
+			w.barePod(config.RepairFirst, w.volume(staged))
+			w.change(func() { w.helper.daemonsEndAtOnce = true })
+			w.killAll()
+			w.run(10*time.Minute, tick, nil)
+			w.expect("few calls, an Event, and the pod that has an owner replaced", func() bool {
+				return w.repairs["publishings"] < 20 && w.saw("FuseRepairFailed", "each new daemon has ended") && len(w.deletions) == 1
+			})
+		})
+	}
+}
+
+func TestAPodWhoseProcessLetsGoJustInTimeStays(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.workload(1, time.Second, w.volume(false))
+		w.barePod(config.RepairFirst, w.volume(false))
+		w.change(func() { w.pods[0].clings = 4500 * time.Millisecond })
+		w.killAll()
+		w.run(20*time.Second, tick, nil)
+		w.expect("a repair and no deletion", func() bool { return w.saw(w.pods[0].Name, "FuseRepairedInPlace") && len(w.deletions) == 0 })
+	})
+}
+
+func TestWithRepairOffAHelperThatCannotRunIsLeftAlone(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.helper.cannotRun = true
+		w.barePod(config.RepairNever, w.volume(false))
+		w.run(5*time.Minute, tick, nil)
+		w.expect("no more than the first searches", func() bool { return w.repairs["searches for seals"] == promptRounds })
+	})
 }

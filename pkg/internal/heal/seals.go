@@ -1,9 +1,11 @@
 package heal
 
 import (
+	"errors"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
 // seals is the search for the directories that a remount has left immutable. The first is for an earlier agent's.
@@ -39,8 +41,12 @@ func (h *Healer) liftSeals() {
 			s.failures = 0
 			return
 		}
-		if s.failed(); s.failures == unsealWarning {
-			h.Log.Warn("a directory that a remount has made immutable stays so; trying again", "error", err)
+		// The helper cannot run on every node, which is no news to one that has never had a remount.
+		if s.failed(); !errors.Is(err, fault.ErrTryAgain) && p.Config.Repair == config.RepairNever && s.failures >= promptRounds {
+			return
+		}
+		if s.failures == unsealWarning {
+			h.Log.Warn("cannot make sure that no remount has left a directory immutable; trying again", "error", err)
 		}
 		s.mayBeLeft = true
 	})

@@ -57,6 +57,8 @@ type helperTrouble struct {
 	only     helperStep
 	accident accident // or a random one, if none
 	once     bool
+	// These two last.
+	cannotRun, daemonsEndAtOnce bool
 }
 
 func (w *world) accidentAt(step helperStep) accident {
@@ -338,7 +340,13 @@ func (h *simHelper) publishAgain(g guardedTarget) error {
 	}); err != nil {
 		return err
 	}
-	return checkMounted(g.conn)
+	err := checkMounted(g.conn)
+	if err == nil && h.helper.daemonsEndAtOnce {
+		g.conn.kill()
+		h.excuse(g.pod.Key)
+		h.publish()
+	}
+	return err
 }
 
 func checkMounted(c *simConn) error {
@@ -430,6 +438,9 @@ func (w *world) unseal(v *simVolume, d *directory) error {
 
 func (a *simAgent) Unseal(ctx context.Context) error {
 	return a.runHelper(ctx, func(h *simHelper) (errs error) {
+		if h.repairs["searches for seals"]++; h.helper.cannotRun {
+			return errors.New("PID 1 does not have kubelet's directory")
+		}
 		finish := func(v *simVolume, d *directory, plug func()) {
 			if !d.sealed {
 				return
@@ -459,7 +470,10 @@ func (a *simAgent) Unseal(ctx context.Context) error {
 			}
 			finish(v, &v.directory, func() { h.changeStaging(v, fault.MountChange{Action: fault.PlugStaging}) })
 		}
-		return errs
+		if errs != nil {
+			return fmt.Errorf("%w: %w", errs, fault.ErrTryAgain)
+		}
+		return nil
 	})
 }
 

@@ -86,10 +86,15 @@ func (g *guard) takeTarget(ctx context.Context, pod fault.PodUID, name string) e
 	return g.seal(fault.Use{Pod: pod, Path: path})
 }
 
-// isUnpublished reports whether a target has lost its dead mount since it was sealed, as when its pod is stopping.
-func (g *guard) isUnpublished(path string) bool {
+// hasLostMount reports whether a target has lost its mount since it was sealed. kubelet's
+// unpublishing does that once a pod has no process left, and a driver can at any time.
+func (g *guard) hasLostMount(path string) bool {
 	_, mounted := topAt(path)
 	return g.hadMount[path] && !mounted
+}
+
+func (g *guard) isUnpublished(t fault.Target) bool {
+	return g.hasLostMount(g.dir.TargetPath(t.Pod, t.Name)) && len(kubelet.ProcessesByPod()[t.Pod]) == 0
 }
 
 func (g *guard) seal(target fault.Use) error {
@@ -185,9 +190,14 @@ func (g *guard) finish() {
 	_ = g.stopLatecomers()
 	g.cover(g.staging)
 	_ = g.stopLatecomers()
+	running := kubelet.ProcessesByPod()
 	for _, target := range g.targets {
+		if !g.wasEmptied(target.Path) && g.hasLostMount(target.Path) && len(running[target.Pod]) > 0 {
+			g.emptied[target.Path] = -1
+		}
 		g.cover(target.Path)
 	}
+	// A container may have started on a bare directory until now.
 	processes := kubelet.ProcessesByPod()
 	for _, target := range g.targets {
 		if _, mounted := topAt(target.Path); mounted || !g.wasEmptied(target.Path) {

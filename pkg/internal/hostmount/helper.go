@@ -71,7 +71,7 @@ func (c Changer) Remount(ctx context.Context, what fault.Remount) (fault.Remount
 	return r.Remounted, err
 }
 
-// Unseal finishes what remounts have left, whichever agent began them. It fails if a seal has to stay for now.
+// Unseal finishes what remounts have left, whichever agent began them. It fails with ErrTryAgain if a seal has to stay for now.
 func (c Changer) Unseal(ctx context.Context) error {
 	_, err := run(ctx, request{Dir: c.Dir, Unseal: true}, 0)
 	return err

@@ -132,7 +132,7 @@ func (r *remounting) checkAllDead() error {
 func (r *remounting) publishAll(ctx context.Context, results fault.Remounted) error {
 	began := time.Now()
 	for _, t := range r.Targets {
-		if t.Publish == nil || time.Since(began) > publishingTime || ctx.Err() != nil || r.guard.isUnpublished(r.guard.dir.TargetPath(t.Pod, t.Name)) {
+		if t.Publish == nil || time.Since(began) > publishingTime || ctx.Err() != nil || r.guard.isUnpublished(t) {
 			continue
 		}
 		switch err := r.publish(ctx, t); {

@@ -132,7 +132,10 @@ func unsealAbandoned(dir kubelet.Dir) error {
 			errs = errors.Join(errs, below.finish(path, users[path]))
 		}
 	}
-	return errs
+	if errs != nil {
+		return fmt.Errorf("%w: %w", errs, fault.ErrTryAgain)
+	}
+	return nil
 }
 
 func (u *undersides) finish(path string, users []fault.Use) error {

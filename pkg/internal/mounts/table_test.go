@@ -1,6 +1,7 @@
 package mounts
 
 import (
+	"errors"
 	"reflect"
 	"slices"
 	"testing"
@@ -72,4 +73,13 @@ func FuzzParse(f *testing.F) {
 			t.Error("a bad line hid a good one")
 		}
 	})
+}
+
+func TestAnEndlessTableIsNotRead(t *testing.T) {
+	if _, err := ReadUntrusted("/dev/zero"); !errors.Is(err, ErrTooLarge) {
+		t.Errorf("got %v", err)
+	}
+	if own, err := ReadUntrusted("/proc/self/mountinfo"); err != nil || len(own.Stack("/proc")) == 0 {
+		t.Errorf("the test's own table has no /proc: %v", err)
+	}
 }

@@ -20,7 +20,7 @@ import (
 )
 
 // Requests builds what kubelet would send to stage and publish a volume for some pods.
-// The result has Secrets, and is to be dropped after use. It leaves out a pod that has gone.
+// The result has Secrets, and is to be dropped after use. It leaves out a pod that has gone or is ending.
 func Requests(ctx context.Context, client rest.Interface, node string, repair *policy.Repair) (fault.Remount, error) {
 	r := &requestReader{client: client, node: node, volume: repair.Volume, volumes: map[string]*corev1.PersistentVolume{}, secrets: map[corev1.SecretReference]map[string]string{}}
 	remount := fault.Remount{Volume: repair.Volume}
@@ -32,7 +32,7 @@ func Requests(ctx context.Context, client rest.Interface, node string, repair *p
 	for _, user := range slices.SortedStableFunc(slices.Values(repair.Users), byAge) {
 		pod := &corev1.Pod{}
 		err := r.get(ctx, "/api/v1", user.Pod.Namespace, "pods", user.Pod.Name, pod)
-		if apierrors.IsNotFound(err) || err == nil && (string(pod.UID) != user.Pod.UID || pod.DeletionTimestamp != nil) {
+		if apierrors.IsNotFound(err) || err == nil && (string(pod.UID) != user.Pod.UID || pod.DeletionTimestamp != nil || finished(pod)) {
 			continue
 		}
 		target := fault.Target{Pod: user.Pod.Key, Name: user.Name}

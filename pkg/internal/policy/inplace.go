@@ -35,6 +35,8 @@ type RepairProgress struct {
 	Why    string
 	// RetryAt is when to try that step again, or to look for those processes again.
 	RetryAt time.Time
+	// Looked is when the last reattach began that has ended.
+	Looked time.Time
 	// BackOffUntil holds up the next remount, after several deaths in a row.
 	BackOffUntil time.Time
 	// HeldUp is set if the gate or the API server has refused the pod's deletion.

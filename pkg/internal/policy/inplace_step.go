@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"path"
 	"slices"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
@@ -43,9 +44,9 @@ func (p *planner) nextStep(c *Case) step {
 	reattach := &Repair{Users: []RepairUser{user}, Reattach: fault.Reattach{Pod: c.Pod.Key, Propagating: propagating(c.Pod)}}
 	var unmounted []fault.Fault
 	for _, f := range broken {
-		switch path, state := p.onHost(f); state {
+		switch live, state := p.onHost(f); state {
 		case fault.Healthy:
-			reattach.Reattach.Swaps = append(reattach.Reattach.Swaps, swapFor(f, path))
+			reattach.Reattach.Swaps = append(reattach.Reattach.Swaps, p.swapsFor(c.Pod, f, live)...)
 		case fault.Dead:
 			unmounted = append(unmounted, f)
 		case fault.Unprobed:
@@ -60,13 +61,21 @@ func (p *planner) nextStep(c *Case) step {
 	return p.reattachStep(reattach, progress)
 }
 
-func swapFor(f fault.Fault, live string) fault.Swap {
-	swap := fault.Swap{Dead: f.Device, Live: live}
-	// The dead connection was never seen on the host, so it may have been mounted inside the live one.
-	if f.Kind == fault.HostPath && len(f.HostPoints) == 0 {
-		swap.Within = f.HostPath
+func (p *planner) swapsFor(pod *Pod, f fault.Fault, live string) []fault.Swap {
+	if f.Kind != fault.HostPath || len(f.HostPoints) > 0 {
+		return []fault.Swap{{Dead: f.Device, Live: live}}
 	}
-	return swap
+	// The dead connection was never seen on the host, so it may have been
+	// mounted inside the live one. The pod gets no more of that than it declares.
+	swaps := []fault.Swap{{Dead: f.Device, Live: live, Within: f.HostPath}}
+	if volume := p.volumeNamed(pod, f.Name); !f.Nested {
+		for _, mount := range volume.Mounts {
+			if within := path.Join(volume.Source.HostPath, mount.SubPath); within != f.HostPath && fault.Within(within, live) {
+				swaps = append(swaps, fault.Swap{Dead: f.Device, Live: live, Within: within})
+			}
+		}
+	}
+	return swaps
 }
 
 // brokenMounts returns the faults that a repair could cure now.
@@ -142,7 +151,7 @@ func (p *planner) declarationOf(pod *Pod, f fault.Fault, match func(PodVolume) b
 
 // onHost returns the path from which a container would get a fault's volume now, and the state of what is there.
 // That is Dead for nothing, too.
-func (p *planner) onHost(f fault.Fault) (path string, state fault.State) {
+func (p *planner) onHost(f fault.Fault) (string, fault.State) {
 	if f.Kind == fault.HostPath {
 		return f.HostPoint, p.Snapshot.HostMounts[f.HostPoint]
 	}
@@ -190,11 +199,14 @@ func (p *planner) reattachStep(reattach *Repair, progress RepairProgress) step {
 	switch {
 	case progress.Stage == Lingering && sameDeath:
 		next := step{refusal: "it has a live mount again, but not all of its processes have let go of the dead one: " + progress.Why}
+		switch until := progress.Since.Add(holderPatience); {
+		case p.Now.Before(until):
+			next.verdict = Verdict{Action: Wait, Reason: Repairing, Until: until}
+		case progress.Looked.Before(until): // they may have let go since
+			next.verdict, due = Verdict{Action: Wait, Reason: Repairing}, true
+		}
 		if due {
 			next.reattach = reattach
-		}
-		if until := progress.Since.Add(holderPatience); p.Now.Before(until) {
-			next.verdict = Verdict{Action: Wait, Reason: Repairing, Until: until}
 		}
 		return next
 	case progress.Stage == RepairFailed && progress.Failed == Reattach && !due:

@@ -82,7 +82,7 @@ func TestWhenAPodWithADirectVolumeIsRepaired(t *testing.T) {
 	swapped := func(stage RepairStage, ago, retryIn time.Duration) func(*node) {
 		return func(n *node) {
 			onHost(fault.Healthy)(n)
-			progress := RepairProgress{Stage: stage, Since: n.Now.Add(-ago), RetryAt: n.Now.Add(retryIn), Failed: Reattach, Why: "process 7"}
+			progress := RepairProgress{Stage: stage, Since: n.Now.Add(-ago), Looked: n.Now, RetryAt: n.Now.Add(retryIn), Failed: Reattach, Why: "process 7"}
 			if progress.Faults = n.Snapshot.Faults; stage != Lingering {
 				progress.Unverified = n.Snapshot.Faults
 			}
@@ -122,20 +122,22 @@ func TestWhenAPodWithADirectVolumeIsRepaired(t *testing.T) {
 		"a hung daemon":                     {first, owned, func(n *node) { n.Snapshot.Faults[0].State = fault.Hung }, wanted{"", NotDead, ""}},
 		"a plain directory":                 {first, owned, func(n *node) { n.Snapshot.Faults[0].State = fault.Missing }, wanted{"", PlainDirectory, ""}},
 
-		"no hostPID":                             {first, bare, func(n *node) { n.Snapshot.SeesContainers = false }, wanted{"", NoOwner, "hostPID"}},
-		"a nested mount":                         {first, owned, nested, wanted{"replace pod", MountDead, "/data/scratch"}},
-		"a sidecar":                              {first, bare, func(n *node) { volume(n).HasBystander, volume(n).BystanderEnded = true, death }, wanted{"", NoOwner, "sidecar"}},
-		"a bystander that runs on":               {first, bare, func(n *node) { volume(n).HasBystander = true }, remounted},
-		"a bystander whose end may not show yet": {first, owned, func(n *node) { volume(n).HasBystander, n.Now = true, death }, wanted{"", Repairing, ""}},
-		"remounting is off":                      {first, owned, driver(profile.Profile{NoRemount: true}), wanted{"replace pod", MountDead, "remount: false"}},
-		"and the host's path is live":            {first, owned, func(n *node) { driver(profile.Profile{NoRemount: true})(n); onHost(fault.Healthy)(n) }, reattached},
-		"the driver's wait":                      {first, owned, driver(profile.Profile{Wait: time.Hour}), wanted{"", DriverRepair, ""}},
-		"in which it repairs the host's path":    {first, owned, func(n *node) { driver(profile.Profile{Wait: time.Hour})(n); onHost(fault.Healthy)(n) }, reattached},
-		"the end of its wait":                    {first, owned, driver(profile.Profile{Wait: time.Minute}), remounted},
-		"the driver is down":                     {first, owned, func(n *node) { n.Snapshot.Drivers["d"] = fault.Driver{State: fault.DriverDown} }, wanted{"", DriverDown, ""}},
-		"its socket is not found":                {first, owned, func(n *node) { clear(n.Snapshot.Drivers) }, wanted{"replace pod", MountDead, "socket"}},
-		"the host's new mount is not probed yet": {first, owned, onHost(fault.Unprobed), wanted{"", Repairing, ""}},
-		"the host's new mount is hung":           {first, owned, onHost(fault.Hung), wanted{"replace pod", MountDead, "is hung"}},
+		"no hostPID":                     {first, bare, func(n *node) { n.Snapshot.SeesContainers = false }, wanted{"", NoOwner, "hostPID"}},
+		"a nested mount":                 {first, owned, nested, wanted{"replace pod", MountDead, "/data/scratch"}},
+		"a sidecar":                      {first, bare, func(n *node) { volume(n).HasBystander, volume(n).BystanderEnded = true, death }, wanted{"", NoOwner, "sidecar"}},
+		"a sidecar that has ended again": {first, bare, func(n *node) { volume(n).HasBystander, volume(n).BystanderEnded = true, n.Now }, wanted{"", NoOwner, "sidecar"}},
+		"a bystander in a pod that may be finishing": {first, Pod{RunsToCompletion: true}, func(n *node) { volume(n).HasBystander, n.Now = true, death.Add(sidecarTime) }, wanted{"", MayFinish, ""}},
+		"a bystander that runs on":                   {first, bare, func(n *node) { volume(n).HasBystander = true }, remounted},
+		"a bystander whose end may not show yet":     {first, owned, func(n *node) { volume(n).HasBystander, n.Now = true, death }, wanted{"", Repairing, ""}},
+		"remounting is off":                          {first, owned, driver(profile.Profile{NoRemount: true}), wanted{"replace pod", MountDead, "remount: false"}},
+		"and the host's path is live":                {first, owned, func(n *node) { driver(profile.Profile{NoRemount: true})(n); onHost(fault.Healthy)(n) }, reattached},
+		"the driver's wait":                          {first, owned, driver(profile.Profile{Wait: time.Hour}), wanted{"", DriverRepair, ""}},
+		"in which it repairs the host's path":        {first, owned, func(n *node) { driver(profile.Profile{Wait: time.Hour})(n); onHost(fault.Healthy)(n) }, reattached},
+		"the end of its wait":                        {first, owned, driver(profile.Profile{Wait: time.Minute}), remounted},
+		"the driver is down":                         {first, owned, func(n *node) { n.Snapshot.Drivers["d"] = fault.Driver{State: fault.DriverDown} }, wanted{"", DriverDown, ""}},
+		"its socket is not found":                    {first, owned, func(n *node) { clear(n.Snapshot.Drivers) }, wanted{"replace pod", MountDead, "socket"}},
+		"the host's new mount is not probed yet":     {first, owned, onHost(fault.Unprobed), wanted{"", Repairing, ""}},
+		"the host's new mount is hung":               {first, owned, onHost(fault.Hung), wanted{"replace pod", MountDead, "is hung"}},
 
 		"a step is under way":                  {first, owned, func(n *node) { n.Repairs["pod"] = RepairProgress{Running: Remount} }, wanted{"", Repairing, ""}},
 		"the remount has failed":               {first, owned, failed(time.Second), wanted{"replace pod", MountDead, "it failed"}},
@@ -230,5 +232,17 @@ func TestWhenAHostMountIsReattached(t *testing.T) {
 				t.Errorf("%s: the swaps are %+v", name, w.Repair.Reattach.Swaps)
 			}
 		}
+	}
+}
+
+func TestAHostMountThatWasNeverSeenIsSwappedWithinEachSubPath(t *testing.T) {
+	n := newRepairingNode(first)
+	n.Snapshot.HostMounts = map[string]fault.State{"/mnt/a": fault.Healthy}
+	volume := PodVolume{Source: Source{Kind: fault.HostPath, Name: "host", HostPath: "/mnt/a"}, Mounts: []VolumeMount{{Path: "/in", SubPath: "in"}, {Path: "/out", SubPath: "out"}}}
+	dead := fault.Fault{Use: fault.Use{Path: "/in"}, Condition: fault.Condition{State: fault.Dead, Device: 7, Noticed: death}, Where: fault.InContainer}
+	n.pod("pod", Pod{Owner: set, Volumes: []PodVolume{volume}}, dead)
+	want := []fault.Swap{{Dead: 7, Live: "/mnt/a", Within: "/mnt/a/in"}, {Dead: 7, Live: "/mnt/a", Within: "/mnt/a/out"}}
+	if plan := n.Plan(); outline(plan) != "reattach pod" || !slices.Equal(plan.Work[0].Repair.Reattach.Swaps, want) {
+		t.Errorf("the plan is %q, with other swaps than %v", outline(plan), want)
 	}
 }

@@ -58,8 +58,9 @@ func (p *planner) checkRemountable(pod *Pod, f fault.Fault, r *Repair) step {
 		return refuse("the socket of driver %.70q was not found below kubelet's directory", f.Volume.Driver)
 	}
 	volume, _ := p.withBystander(pod, f, r)
-	if ended := volume.BystanderEnded; !ended.IsZero() && ended.After(f.Began.Add(-sidecarLead)) && ended.Before(f.Noticed.Add(sidecarTime)) {
-		return refuse("a container that does not mount volume %.100q ended along with its daemon, so that is taken for a sidecar, which only a new pod starts again", f.Name)
+	// A pod's status has only a container's latest end, and a sidecar that has lost its descriptor keeps ending.
+	if ended := volume.BystanderEnded; !ended.IsZero() && ended.After(f.Began.Add(-sidecarLead)) {
+		return refuse("a container that does not mount volume %.100q has ended along with its daemon or since, so that is taken for a sidecar, which only a new pod starts again", f.Name)
 	}
 	return step{}
 }
@@ -90,6 +91,8 @@ func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
 		return Verdict{Action: Wait, Reason: LookingUp, Until: f.Noticed.Add(discoveryTime)}
 	case f.Supply == fault.SupplyUnknown, r.Stages && staging.Supply == fault.SupplyUnknown:
 		return Verdict{Action: Wait, Reason: LookingUp}
+	case volume.HasBystander && pod.RunsToCompletion && !pod.Pending && p.Now.Before(f.Noticed.Add(completionWait)):
+		return Verdict{Action: Wait, Reason: MayFinish, Until: f.Noticed.Add(completionWait)}
 	case volume.HasBystander && p.Now.Before(f.Noticed.Add(sidecarTime)):
 		return Verdict{Action: Wait, Reason: Repairing, Until: f.Noticed.Add(sidecarTime)}
 	default:

@@ -1,0 +1,193 @@
+//go:build rig
+
+package node
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+
+	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// signalHelpers signals the processes that change mounts for an agent.
+func signalHelpers(agent *rig.Agent, signal syscall.Signal) {
+	for _, pid := range rig.Family(agent.PID) {
+		if command, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); strings.Contains(string(command), "mount-helper") {
+			_ = syscall.Kill(pid, signal)
+		}
+	}
+}
+
+func immutable(t *testing.T, target string) bool {
+	t.Helper()
+	_, _, err := rig.Try("", "unshare", "--mount", "sh", "-ec", `umount -l "$1" || true; touch "$1"`, "sh", target)
+	return err != nil
+}
+
+func TestAHelperThatIsKilledLeavesNoPathBare(t *testing.T) {
+	for _, point := range []string{"before-NodeStageVolume", "before-NodePublishVolume"} {
+		t.Run(point, func(t *testing.T) {
+			s := newScene(t)
+			v := s.StartVolume(true)
+			user := v.User(unowned)
+			agent := s.start(neverScan, s.configFlag("repair: first"))
+			agent.AwaitConnections(1, "healthy")
+			resume := v.KillAndStopAt(point)
+			signalHelpers(agent, syscall.SIGKILL)
+			s.warned(user.UID, "FuseRepairFailed", "gave no answer")
+			rig.Eventually(t, "the taint and the seal to go", func() bool { return s.released() && !immutable(t, user.Target) })
+			if rig.TypeAt(t, v.Staging) == "" || rig.TypeAt(t, user.Target) == "" {
+				t.Error("a path is bare")
+			}
+			resume()
+			s.awaitRepaired(user)
+		})
+	}
+}
+
+func TestASealOutlastsAProcessThatIsInTheBareDirectory(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	user := v.User(unowned)
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	resume := v.KillAndStopAt("before-NodePublishVolume")
+	restarted := s.StartContainer(user.Pod, user.Target, "/data")
+	inside := s.Enter(user.Pod, restarted, "cd /data; echo ready; exec /busybox sleep 9999")
+	resume()
+	s.spared(user.Pod, "NoOwner", "its working directory")
+	if os.Mkdir(fmt.Sprint("/proc/", inside.PID, "/cwd/stray"), 0o755) == nil || !rig.IsFUSE(fmt.Sprint("/proc/", restarted.PID, "/root/data")) {
+		t.Error("the container can write to the node's disk, or has no live mount")
+	}
+	inside.Kill()
+	s.awaitRepaired(user)
+	rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, user.Target) })
+}
+
+func TestAnImmutableFlagThatIsNoSealStays(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	user := v.User(unowned)
+	rig.Check(t, unix.Unmount(user.Target, unix.MNT_DETACH))
+	dir, err := os.Open(user.Target)
+	rig.Check(t, err)
+	const immutableFlag = 0x10
+	rig.Check(t, unix.IoctlSetPointerInt(int(dir.Fd()), unix.FS_IOC_SETFLAGS, immutableFlag))
+	t.Cleanup(func() { _, _ = unix.IoctlSetPointerInt(int(dir.Fd()), unix.FS_IOC_SETFLAGS, 0), dir.Close() })
+	v.Kill()
+	s.start(neverScan, s.configFlag("repair: first"))
+	if s.awaitRepaired(user); !immutable(t, user.Target) {
+		t.Error("the agent has taken another's flag off")
+	}
+}
+
+// The kernel hands the driver's new mount to such a container, and does not copy "ro" from the mount that it covers.
+func TestAReadOnlyContainerThatFollowsTheHostGainsNoRight(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	user := v.User(unowned, rig.With(rig.HostPath("/unused"), corev1.VolumeMount{MountPath: "/unused", MountPropagation: new(corev1.MountPropagationHostToContainer)}))
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	publish := v.KillAndStopAt("before-NodePublishVolume")
+	restarted := s.StartContainer(user.Pod, user.Target, "/data")
+	s.Enter(user.Pod, restarted, "/busybox mkdir /proc; /busybox mount -t proc none /proc; /busybox mount -o remount,bind,ro /data; echo ready")
+	answer := v.StopAt("after-NodePublishVolume")
+	isReadOnly := func() bool {
+		var stat unix.Statfs_t
+		return unix.Statfs(fmt.Sprint("/proc/", restarted.PID, "/root/data"), &stat) == nil && stat.Type == unix.FUSE_SUPER_MAGIC && stat.Flags&unix.ST_RDONLY != 0
+	}
+	publish()
+	rig.Eventually(t, "the new mount to be read-only before the driver has answered", isReadOnly)
+	answer()
+	if s.awaitRepaired(user); !isReadOnly() {
+		t.Error("the container can write to the volume")
+	}
+}
+
+func TestAPodPublishedJustBeforeTheDriverStagesTakesNothingAlong(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user := v.User(unowned)
+	agent := s.start(neverScan, s.configFlag("repair: first"))
+	agent.AwaitConnections(1, "healthy")
+	stage := v.KillAndStopAt("before-NodeStageVolume")
+	signalHelpers(agent, syscall.SIGSTOP)
+	latecomer := v.Publish(unowned)
+	stage()
+	rig.Eventually(t, "the staging mount to cover the bind", func() bool { return rig.IsFUSE(latecomer.Target) })
+	signalHelpers(agent, syscall.SIGCONT)
+	s.awaitRepaired(user)
+	rig.Eventually(t, "the latecomer's seal to go", func() bool { return !immutable(t, latecomer.Target) })
+	if rig.TearDown(t, latecomer.Target); !rig.IsFUSE(v.Staging) || !user.Works() {
+		t.Error("the volume's mounts have gone with the latecomer's")
+	}
+}
+
+// A seal would not keep a container from changing them.
+func TestADirectoryThatHasFilesIsNotBared(t *testing.T) {
+	for name, staged := range map[string]bool{"a target": false, "a staging directory": true} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v := s.StartVolume(staged)
+			user := v.User(unowned)
+			path := cmp.Or(v.Staging, user.Target)
+			rig.Run(t, "unshare", "--mount", "sh", "-ec", `umount -l "$1"; touch "$1/stray"`, "sh", path)
+			dead := rig.DeviceAt(t, path)
+			s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+			v.Kill()
+			s.warned(user.UID, "FuseRepairFailed", `such as "stray"`)
+			if wantNoCall(t, v); rig.DeviceAt(t, path) != dead {
+				t.Error("the dead mount has gone")
+			}
+		})
+	}
+}
+
+// A driver may yet mount on it, and that mount must not reach other pods.
+func TestADeadMountThatIsPutBackHasNoPeers(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user, excluded := v.User(unowned), v.User(rig.Annotated("report"))
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	rig.Write(t, s.Data+"/"+v.Name+"/.refuse-publish", "")
+	v.Kill()
+	s.warned(user.UID, "FuseRepairFailed", "NodePublishVolume")
+	rig.Bind(t, v.Staging, user.Target)
+	if rig.IsFUSE(excluded.Target) {
+		t.Error("the excluded pod's target has got the mount too")
+	}
+}
+
+func TestATargetThatIsUnpublishedMeanwhileIsNotPublishedAgain(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	staying, leaving := v.User(unowned), v.User(unowned)
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	stage := v.KillAndStopAt("before-NodeStageVolume")
+	s.Remove(leaving.Pod)
+	leaving.Container.Kill()
+	rig.Check(t, unix.Unmount(leaving.Target, 0))
+	stage()
+	if s.awaitRepaired(staying); strings.Contains(v.Calls(), string(leaving.UID)) {
+		t.Errorf("the pod that has gone was published:\n%s", v.Calls())
+	}
+}
+
+func TestARunningPodsTargetThatIsUnmountedMeanwhileIsNotLeftBare(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user := v.User(unowned)
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	stage := v.KillAndStopAt("before-NodeStageVolume")
+	rig.Check(t, unix.Unmount(user.Target, 0))
+	rig.Write(t, s.Data+"/"+v.Name+"/.mount-nothing", "")
+	stage()
+	if s.warned(user.UID, "FuseRepairFailed", "said OK"); rig.TypeAt(t, user.Target) != rig.PlugType {
+		t.Error("the target has no plug")
+	}
+}

@@ -120,7 +120,7 @@ func (g *guard) keepDeadMount(path string) {
 // copyOf returns -1 if it fails. The copy has no peers, so that nothing mounted on it later reaches other pods.
 func copyOf(m mounts.Mount) int {
 	clone, err := source{root: m.Path, below: ".", in: m.Source()}.clone()
-	if err == nil && setPropagation(clone, private) != nil {
+	if err == nil && makePrivate(clone) != nil {
 		_ = unix.Close(clone)
 		return -1
 	}

@@ -49,7 +49,7 @@ func (u *undersides) open(path string) (fd int, err error) {
 			return -1, err
 		}
 		// Otherwise the copy may receive what is mounted later.
-		if err := setPropagation(fd, private); err != nil {
+		if err := makePrivate(fd); err != nil {
 			return -1, errors.Join(err, unix.Close(fd))
 		}
 		u.copies[disk.Path] = fd

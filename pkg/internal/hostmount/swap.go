@@ -76,8 +76,8 @@ func canMountBeneath() bool {
 	return !errors.Is(unix.MoveMount(-1, "", -1, "", byDescriptors|moveMountBeneath), unix.EINVAL)
 }
 
-func setPropagation(mount int, p propagation) error {
-	return unix.MountSetattr(mount, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Propagation: uint64(p)})
+func makePrivate(mount int) error {
+	return unix.MountSetattr(mount, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Propagation: uint64(private)})
 }
 
 // swap puts a copy of a source in the place of some mounts at one path, the topmost
@@ -137,7 +137,7 @@ func swapBeneath(clone, old int) error {
 // coverWith is for kernels that cannot mount beneath. Detaching the old mount first would bare the folder under it.
 func coverWith(clone, old int) error {
 	// Otherwise the new mount would also cover the old one's peers, which other pods have with other restrictions.
-	if err := setPropagation(old, private); err != nil {
+	if err := makePrivate(old); err != nil {
 		return err
 	}
 	err := unix.MoveMount(clone, "", old, "", byDescriptors)
@@ -155,7 +155,7 @@ func (n *namespace) joinPeers(mount int, from source) error {
 	defer unix.Close(member)
 	return n.do(func() error {
 		// Under a shared parent it has got a peer group of its own.
-		if err := setPropagation(mount, private); err != nil {
+		if err := makePrivate(mount); err != nil {
 			return err
 		}
 		return unix.MoveMount(member, "", mount, "", byDescriptors|unix.MOVE_MOUNT_SET_GROUP)

@@ -83,7 +83,7 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 		return false
 	}
 	if r := h.work.repairs[in.Pod.Key]; r != nil && r.Stage == policy.Unrepaired && r.verified.After(in.opened) && live.stillHas(in.Pod, r.Faults) {
-		h.end(in, report.RepairedInPlace, r.verified, "it was repaired in place, and its containers have a live mount; what the old daemon had not written is lost")
+		h.end(in, report.RepairedInPlace, r.verified, "it was repaired in place, and each running container has a live mount; what the old daemon had not written is lost")
 		return true
 	}
 	// An unmount on the host takes the dead mount from a container that follows it, and repairs nothing.

@@ -99,6 +99,16 @@ func (p *simPod) whole() bool {
 	return !slices.ContainsFunc(p.volumes, unmounted) && !p.inContainer(func(c *simConn) bool { return !c.live() })
 }
 
+// leavesUnseen reports whether all that a pod lacks is what kubelet has taken from it, before the agents could hear of its end.
+func (w *world) leavesUnseen(p *simPod) bool {
+	for _, t := range p.targets {
+		if !t.conn.live() {
+			return false
+		}
+	}
+	return w.informerLags && (p.Finished || p.Terminating()) && p.container == nil && len(p.targets) > 0
+}
+
 func (w *world) knownToLinger(p *simPod) bool {
 	return p.hasKept(func(k *kept) bool { return time.Now().Before(k.until) && slices.Contains(w.agents, k.by) })
 }
@@ -135,7 +145,7 @@ func (w *world) keepHistory() {
 				t.emptied = time.Time{}
 			}
 		}
-		if whole := p.whole(); len(p.history) == 0 || p.history[len(p.history)-1].whole != whole {
+		if whole := p.whole() || w.leavesUnseen(p); len(p.history) == 0 || p.history[len(p.history)-1].whole != whole {
 			p.history = append(p.history, wholeness{now, whole})
 		}
 		// An agent remembers a failure until the pod has worked for a while.

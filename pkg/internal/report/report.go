@@ -82,7 +82,7 @@ func (r *Reporter) Waiting(c policy.Case) {
 	case v.Action == policy.Mend:
 		r.log.Info("repairing a pod in place", attributes(c)...)
 	case v.Reason != policy.LookingUp && v.Reason != policy.MayFinish && v.Reason != policy.Repairing:
-		r.log.Info("waiting before deleting a pod", attributes(c, "reason", v.Reason, "why", v.String())...)
+		r.log.Info("waiting before healing a pod", attributes(c, "reason", v.Reason, "why", v.String())...)
 	}
 }
 

@@ -38,8 +38,11 @@ func ProcessesByPod() map[fault.PodUID][]Process {
 	byPod, host := map[fault.PodUID][]Process{}, mountNamespace("1")
 	for _, pid := range Processes() {
 		pid, namespace := liveThread(pid)
+		if namespace == "" || namespace == host {
+			continue
+		}
 		cgroups, _ := os.ReadFile("/proc/" + pid + "/cgroup")
-		if pod, ok := podOf(string(cgroups)); ok && namespace != "" && namespace != host {
+		if pod, ok := podOf(string(cgroups)); ok {
 			byPod[pod] = append(byPod[pod], Process{pid, string(cgroups), namespace})
 		}
 	}

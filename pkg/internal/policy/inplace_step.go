@@ -98,10 +98,10 @@ func (p *planner) brokenMounts(c *Case) (broken []fault.Fault) {
 // suggestRepair goes by what is known already.
 func (p *planner) suggestRepair(c *Case, broken []fault.Fault) step {
 	repairable := func(f fault.Fault) bool {
-		_, state := p.onHost(f)
-		if f.Nested && f.Kind != fault.HostPath {
+		if liesInsideVolume(f) {
 			return false
 		}
+		_, state := p.onHost(f)
 		return state == fault.Healthy || f.Volume.Handle != "" && !p.Config.DriverSettings.Of(f.Volume.Driver).NoRemount
 	}
 	if !p.Snapshot.SeesContainers || slices.ContainsFunc(c.Pod.Volumes, PodVolume.hidesAMount) || !slices.ContainsFunc(broken, repairable) {
@@ -110,6 +110,9 @@ func (p *planner) suggestRepair(c *Case, broken []fault.Fault) step {
 	return step{refusal: RepairIsOff}
 }
 
+// liesInsideVolume reports whether a dead mount is one that the volume's driver cannot make again. One below a hostPath is the host's.
+func liesInsideVolume(f fault.Fault) bool { return f.Nested && f.Kind != fault.HostPath }
+
 // checkDeclarations goes by the spec for mounts inside a volume. The kernel
 // takes one out of the container's table once a look-up in the dead mount has failed.
 func (p *planner) checkDeclarations(c *Case, broken []fault.Fault) (next step, settled bool) {
@@ -117,7 +120,7 @@ func (p *planner) checkDeclarations(c *Case, broken []fault.Fault) (next step, s
 		if f.Kind == "" {
 			return step{verdict: p.unread[c.Pod.Key].Verdict(LookingUp, p.Now)}, true
 		}
-		if f.Nested && f.Kind != fault.HostPath {
+		if liesInsideVolume(f) {
 			return refuse("the dead mount lies inside volume %.100q, and is not the volume's own", f.Name), true
 		}
 		nesting, wait := p.declarationOf(c.Pod, f, PodVolume.hidesAMount)

@@ -23,14 +23,20 @@ func TestAHoldPassesBetweenAgents(t *testing.T) {
 	})
 }
 
+// endAgent signals some of the agent's processes, and waits for the next agent.
+func endAgent(s *rig.Scene, signal syscall.Signal, pids string) {
+	s.T.Helper()
+	restarts := func() int32 { return s.Agent(s.T, s.Node).Status.ContainerStatuses[0].RestartCount }
+	before := restarts()
+	s.Signal(s.T, s.Node, signal, pids)
+	rig.Eventually(s.T, "kubelet to restart the agent", func() bool { return restarts() > before })
+	awaitAgent(s)
+}
+
 func agentEnds(signal syscall.Signal) func(*testing.T, *rig.Scene) {
 	return func(t *testing.T, s *rig.Scene) {
 		r := prepareRestage(s, 2).begin()
-		restarts := func() int32 { return s.Agent(t, s.Node).Status.ContainerStatuses[0].RestartCount }
-		before := restarts()
-		s.Signal(t, s.Node, signal, agentProcess(s))
-		rig.Eventually(t, "kubelet to restart the agent", func() bool { return restarts() > before })
-		awaitAgent(s)
+		endAgent(s, signal, agentProcess(s))
 		r.finish(t)
 		restartAgent(s)
 	}

@@ -125,6 +125,13 @@ func callsFor(s *rig.Scene, handle, method string) []string {
 	return slices.DeleteFunc(calls, func(call string) bool { return !strings.HasPrefix(call, method) })
 }
 
+func wantOnlyKubeletsCall(s *rig.Scene, volume string) {
+	s.T.Helper()
+	if calls := callsFor(s, volume, "Node"); len(calls) != 1 {
+		s.T.Errorf("the driver has had more than kubelet's call: %q", calls)
+	}
+}
+
 func driversRepairReattached(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Repairing, "quirks", "repairs-on-top", "delay", "1s")
 	pod := s.BarePod(rig.UsingClaim(volume)).AwaitWorking(nil, volume)[0]
@@ -134,9 +141,7 @@ func driversRepairReattached(t *testing.T, s *rig.Scene) {
 	if took := s.AwaitEvent(t, s.Namespace, pod.UID, "FuseRepairedInPlace").FirstTimestamp.Sub(died); took.Seconds() > 15 {
 		t.Errorf("the repair took %v", took)
 	}
-	if calls := callsFor(s, volume, "Node"); len(calls) != 1 {
-		t.Errorf("the driver has had more than kubelet's call: %q", calls)
-	}
+	wantOnlyKubeletsCall(s, volume)
 }
 
 func fiftyDeaths(t *testing.T, s *rig.Scene) {

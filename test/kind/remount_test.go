@@ -48,6 +48,13 @@ func failingDriver(driver, failure, says string) func(*testing.T, *rig.Scene) {
 	}
 }
 
+// killAndAwaitStoppedCall waits until the agent's call has come to a point at which the fixture was told to stop it.
+func killAndAwaitStoppedCall(s *rig.Scene, volume string) {
+	s.T.Helper()
+	s.Kill(s.T, s.Node, volume)
+	rig.Eventually(s.T, "the call", func() bool { return rig.Exists(s.Shared + "/" + volume + ".stopped") })
+}
+
 // killedAt is given a point at which the fixture stops a call.
 func killedAt(point string) func(*testing.T, *rig.Scene) {
 	return func(t *testing.T, s *rig.Scene) {
@@ -55,13 +62,8 @@ func killedAt(point string) func(*testing.T, *rig.Scene) {
 		pod := s.BarePod(rig.UsingClaim(volume), witnessed(s)).AwaitWorking(nil, volume)[0]
 		s.Touch(volume+"."+point, "yes")
 		defer s.Touch(volume+"."+point, "")
-		s.Kill(t, s.Node, volume)
-		rig.Eventually(t, "the call", func() bool { return rig.Exists(s.Shared + "/" + volume + ".stopped") })
-		restarts := func() int32 { return s.Agent(t, s.Node).Status.ContainerStatuses[0].RestartCount }
-		before := restarts()
-		s.Signal(t, s.Node, syscall.SIGKILL, s.Exec(t, s.Node, "echo $(pgrep -f '^(/usr/local/bin/fusewatch run|fusewatch mount-helper)')"))
-		rig.Eventually(t, "kubelet to restart the agent", func() bool { return restarts() > before })
-		awaitAgent(s)
+		killAndAwaitStoppedCall(s, volume)
+		endAgent(s, syscall.SIGKILL, s.Exec(t, s.Node, "echo $(pgrep -f '^(/usr/local/bin/fusewatch run|fusewatch mount-helper)')"))
 		s.Touch(volume+"."+point, "")
 		awaitRepaired(s, pod, volume)
 		wantCovered(s, hostPath(pod, volume), s.Staging(volume)+"/globalmount")
@@ -98,8 +100,7 @@ func podsComeAndGo(quirks string) func(*testing.T, *rig.Scene) {
 			s.Touch(stops[i], "yes")
 			defer s.Touch(stops[i], "")
 			s.Touch(volume+"/.slow-start", "yes")
-			s.Kill(t, s.Node, volume)
-			rig.Eventually(t, "the call", func() bool { return rig.Exists(s.Shared + "/" + volume + ".stopped") })
+			killAndAwaitStoppedCall(s, volume)
 		}
 		scheduled, pinned := start(staged), start(staged, func(p *corev1.Pod) { p.Spec.NodeName = s.Node })
 		deletePod(s, stopping)
@@ -200,8 +201,7 @@ func secretStaysSecret(t *testing.T, s *rig.Scene, secretsNamespace string) {
 	pod := s.BarePod(rig.UsingClaim(volume)).AwaitWorking(nil, volume)[0]
 	s.Touch(volume+".before-NodePublishVolume", "yes")
 	s.Touch(volume+"/.refuse-publish", "yes")
-	s.Kill(t, s.Node, volume)
-	rig.Eventually(t, "the call", func() bool { return rig.Exists(s.Shared + "/" + volume + ".stopped") })
+	killAndAwaitStoppedCall(s, volume)
 	processes := s.Exec(t, s.Node, "for pid in $(pgrep -f fusewatch); do cat /proc/$pid/{cmdline,environ} 2>/dev/null || true; done")
 	contains(t, processes, "mount-helper")
 	s.Touch(volume+".before-NodePublishVolume", "")
@@ -224,9 +224,7 @@ func wantNoRemount(s *rig.Scene, volume string, pod *rig.Workload, because ...st
 	uid := pod.AwaitWorking(nil, volume)[0].UID
 	s.Kill(s.T, s.Node, volume)
 	s.AwaitEvent(s.T, s.Namespace, uid, "FusePodSpared", because...)
-	if calls := callsFor(s, volume, "Node"); len(calls) != 1 {
-		s.T.Errorf("the driver has had more than kubelet's call: %q", calls)
-	}
+	wantOnlyKubeletsCall(s, volume)
 }
 
 func secretNotGranted(t *testing.T, s *rig.Scene) {

@@ -166,7 +166,7 @@ func TestAPodsMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
 	pods, daemons := map[string]*corev1.Pod{}, map[string]*rig.Daemon{}
 	for name, options := range map[string][]rig.PodOption{
 		"live": nil, "hung": nil, "failing": nil, "has-a-process": nil, "in-its-grace": nil, "unused": nil,
-		"running": {bare}, "annotated": {rig.Annotated("report")}, "excluded": {labelled("tier", "database")},
+		"running": {rig.Unowned}, "annotated": {rig.Annotated("report")}, "excluded": {labelled("tier", "database")},
 	} {
 		pods[name] = s.Pod(append(options, named(name))...)
 		daemons[name] = rig.Serve(t, nil, s.VolumePath(pods[name], rig.Direct, name))
@@ -208,7 +208,7 @@ func TestAPodsMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
 func TestAStagingMountIsClearedOnlyIfItIsDeadAndUnused(t *testing.T) {
 	s := newScene(t)
 	live, hung, failing, spared, leaving := s.stage(0), s.stageAnother(0), s.stageAnother(0), s.stageAnother(0), s.stageAnother(1)
-	spared.user(bare)
+	spared.user(rig.Unowned)
 	agent := s.start(quickly...)
 	hung.daemon.Fault("hang")
 	failing.daemon.Fault("enotconn")

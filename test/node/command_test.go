@@ -108,7 +108,7 @@ func TestCheck(t *testing.T) {
 	}
 	contains(t, check(0), "No FUSE mounts", "self-test: passed", "fanotify:  live")
 
-	owned, orphan := s.Pod(), s.Pod(bare)
+	owned, orphan := s.Pod(), s.Pod(rig.Unowned)
 	daemon := rig.Serve(t, nil, s.VolumePath(owned, rig.Direct, "data"))
 	rig.Bind(t, daemon.Path, s.VolumePath(orphan, rig.Direct, "data"))
 	contains(t, check(0), daemon.Device, "healthy", rig.Direct, "data", string(owned.UID), "no cluster to talk to")

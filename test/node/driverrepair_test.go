@@ -26,7 +26,7 @@ func (v *staged) runningUser(options ...rig.PodOption) *corev1.Pod {
 func TestAPodIsNotDeletedAtTheCostOfASparedPeersRepair(t *testing.T) {
 	s := newScene(t)
 	v := s.share(rig.LikeJuiceFS, 0)
-	orphan, cutOff := v.runningUser(propagates, bare), v.runningUser()
+	orphan, cutOff := v.runningUser(propagates, rig.Unowned), v.runningUser()
 	agent := s.start(neverScan)
 	agent.AwaitConnections(1, "healthy")
 	v.daemon.Kill()

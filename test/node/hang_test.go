@@ -83,7 +83,7 @@ func TestAHungDaemonIsNotAbortedUnlessEveryUserCanBeHealed(t *testing.T) {
 		"a dry run":             {abortSoon + "\ndryRun: true", nil, "FuseDryRun", "would have been aborted"},
 		"an excluded driver":    {abortSoon + "\ndrivers: {include: [" + canary + ".fixture.test]}", nil, "FusePodSpared", "excludes the driver"},
 		"an excluded user":      {abortSoon, with(rig.Annotated("report")), "FusePodSpared", "annotated"},
-		"a user with no owner":  {abortSoon, with(bare), "FusePodSpared", "[NotAborted]"},
+		"a user with no owner":  {abortSoon, with(rig.Unowned), "FusePodSpared", "[NotAborted]"},
 		"a user past the taint": {abortSoon, with(toleratesAll), "FusePodSpared", "tolerates the taint"},
 		"a user by hostPath": {abortSoon, func(v *staged) {
 			v.StartContainer(v.Pod(rig.With(rig.HostPath(v.daemon.Path), rig.At("/data"))), v.daemon.Path, "/data")
@@ -166,7 +166,7 @@ func TestAHungDaemonCanExitOnceItIsUnmounted(t *testing.T) {
 
 func TestAnOverwrittenLimitInFusectl(t *testing.T) {
 	s := newScene(t)
-	before, after := s.Pod(), s.Pod(bare)
+	before, after := s.Pod(), s.Pod(rig.Unowned)
 	first, second := s.Serve(before), s.Serve(after)
 	first.Kill()
 	rig.WriteControl(t, first.Device, "max_background", "12")

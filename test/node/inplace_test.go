@@ -9,12 +9,9 @@ import (
 	"testing"
 
 	"golang.org/x/sys/unix"
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
-
-func unowned(p *corev1.Pod) { p.OwnerReferences = nil }
 
 func (s *scene) awaitRepaired(u *rig.User) {
 	s.t.Helper()
@@ -34,7 +31,7 @@ func wantNoCall(t *testing.T, v *rig.Volume) {
 func TestASparedPodsEventSaysHowToSwitchRepairOn(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)
-	bare, annotated, excluded := v.User(unowned), v.User(rig.Annotated("repair")), v.User(rig.Annotated("report"))
+	bare, annotated, excluded := v.User(rig.Unowned), v.User(rig.Annotated("repair")), v.User(rig.Annotated("report"))
 	s.start(neverScan).AwaitConnections(3, "healthy")
 	v.Kill()
 	s.spared(bare.Pod, "NoOwner", `"repair: fallback"`)
@@ -71,7 +68,7 @@ func TestADryRunSaysWhatRepairWouldBeTried(t *testing.T) {
 func TestFallbackRepairsOnlyWhatCannotBeReplaced(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
-	bare, annotated, owned, excluded := v.User(unowned), v.User(rig.Annotated("repair")), v.User(), v.User(rig.Annotated("report"))
+	bare, annotated, owned, excluded := v.User(rig.Unowned), v.User(rig.Annotated("repair")), v.User(), v.User(rig.Annotated("report"))
 	dead := rig.DeviceAt(t, excluded.Target)
 	agent := s.start(neverScan, s.configFlag("repair: fallback"))
 	agent.AwaitConnections(1, "healthy")
@@ -102,7 +99,7 @@ func TestFallbackRepairsAPodWhoseRemovalIsRefused(t *testing.T) {
 func TestRemountingCanBeSwitchedOffForADriver(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)
-	user := v.User(unowned)
+	user := v.User(rig.Unowned)
 	s.start(neverScan, s.configFlag(fmt.Sprintf("{repair: first, driverSettings: {%s: {remount: false}}}", v.Driver))).AwaitConnections(1, "healthy")
 	v.Kill()
 	s.spared(user.Pod, "NoOwner", "remount: false")
@@ -127,7 +124,7 @@ func TestADeadMountInsideAVolumeIsNotTakenForTheVolumes(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			v := s.StartVolume(false)
-			user := v.Publish(unowned)
+			user := v.Publish(rig.Unowned)
 			if onDisk {
 				rig.Check(t, unix.Unmount(user.Target, 0))
 				rig.Bind(t, s.Data+"/"+v.Name, user.Target)

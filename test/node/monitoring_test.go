@@ -16,7 +16,7 @@ func TestTheDashboardAlertsAndReferenceFitARealAgent(t *testing.T) {
 	agent := s.start()
 	prometheus := rig.StartPrometheus(t, agent.Address)
 	owner := rig.OwnedBy("apps/v1", "ReplicaSet", s.Name)
-	healed, spared := s.Pod(owner), s.Pod(bare)
+	healed, spared := s.Pod(owner), s.Pod(rig.Unowned)
 	first, second := s.serveData(healed), s.Serve(spared)
 	rig.Eventually(t, "a scrape", func() bool { return prometheus.Series("fusewatch_deaths_total") > 0 })
 	first.Kill()

@@ -96,7 +96,7 @@ func TestTheCacheSpeaksThePodKillersProtocol(t *testing.T) {
 func TestTheMonitorAppliesThePolicyThroughOurCache(t *testing.T) {
 	s := newScene(t)
 	volume := s.NewVolume(t, s.Namespace, rig.Direct, nil)
-	owned, orphan, noMount := s.Pod(rig.Grace(0)), s.Pod(bare), s.Pod()
+	owned, orphan, noMount := s.Pod(rig.Grace(0)), s.Pod(rig.Unowned), s.Pod()
 	daemon := rig.Serve(t, nil, s.VolumePath(owned, rig.Direct, volume))
 	rig.Bind(t, daemon.Path, s.VolumePath(orphan, rig.Direct, volume))
 	s.VolumePath(noMount, rig.Direct, volume)
@@ -116,7 +116,7 @@ func TestTheMonitorWorksWithThePodKillersCache(t *testing.T) {
 	s := newScene(t)
 	daemon, known := rig.Serve(t, nil, rig.TempDir(t)), map[string]*corev1.Pod{}
 	for range 5 {
-		pod := s.Pod(bare)
+		pod := s.Pod(rig.Unowned)
 		known[string(pod.UID)] = pod
 		rig.Bind(t, daemon.Path, s.VolumePath(pod, rig.Direct, "data"))
 	}

@@ -36,7 +36,7 @@ func TestAHelperThatIsKilledLeavesNoPathBare(t *testing.T) {
 		t.Run(point, func(t *testing.T) {
 			s := newScene(t)
 			v := s.StartVolume(true)
-			user := v.User(unowned)
+			user := v.User(rig.Unowned)
 			agent := s.start(neverScan, s.configFlag("repair: first"))
 			agent.AwaitConnections(1, "healthy")
 			resume := v.KillAndStopAt(point)
@@ -55,7 +55,7 @@ func TestAHelperThatIsKilledLeavesNoPathBare(t *testing.T) {
 func TestASealOutlastsAProcessThatIsInTheBareDirectory(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)
-	user := v.User(unowned)
+	user := v.User(rig.Unowned)
 	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
 	resume := v.KillAndStopAt("before-NodePublishVolume")
 	restarted := s.StartContainer(user.Pod, user.Target, "/data")
@@ -73,7 +73,7 @@ func TestASealOutlastsAProcessThatIsInTheBareDirectory(t *testing.T) {
 func TestAnImmutableFlagThatIsNoSealStays(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)
-	user := v.User(unowned)
+	user := v.User(rig.Unowned)
 	rig.Check(t, unix.Unmount(user.Target, unix.MNT_DETACH))
 	dir, err := os.Open(user.Target)
 	rig.Check(t, err)
@@ -91,7 +91,7 @@ func TestAnImmutableFlagThatIsNoSealStays(t *testing.T) {
 func TestAReadOnlyContainerThatFollowsTheHostGainsNoRight(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)
-	user := v.User(unowned, rig.With(rig.HostPath("/unused"), corev1.VolumeMount{MountPath: "/unused", MountPropagation: new(corev1.MountPropagationHostToContainer)}))
+	user := v.User(rig.Unowned, rig.With(rig.HostPath("/unused"), corev1.VolumeMount{MountPath: "/unused", MountPropagation: new(corev1.MountPropagationHostToContainer)}))
 	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
 	publish := v.KillAndStopAt("before-NodePublishVolume")
 	restarted := s.StartContainer(user.Pod, user.Target, "/data")
@@ -112,12 +112,12 @@ func TestAReadOnlyContainerThatFollowsTheHostGainsNoRight(t *testing.T) {
 func TestAPodPublishedJustBeforeTheDriverStagesTakesNothingAlong(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
-	user := v.User(unowned)
+	user := v.User(rig.Unowned)
 	agent := s.start(neverScan, s.configFlag("repair: first"))
 	agent.AwaitConnections(1, "healthy")
 	stage := v.KillAndStopAt("before-NodeStageVolume")
 	signalHelpers(agent, syscall.SIGSTOP)
-	latecomer := v.Publish(unowned)
+	latecomer := v.Publish(rig.Unowned)
 	stage()
 	rig.Eventually(t, "the staging mount to cover the bind", func() bool { return rig.IsFUSE(latecomer.Target) })
 	signalHelpers(agent, syscall.SIGCONT)
@@ -134,7 +134,7 @@ func TestADirectoryThatHasFilesIsNotBared(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			v := s.StartVolume(staged)
-			user := v.User(unowned)
+			user := v.User(rig.Unowned)
 			path := cmp.Or(v.Staging, user.Target)
 			rig.Run(t, "unshare", "--mount", "sh", "-ec", `umount -l "$1"; touch "$1/stray"`, "sh", path)
 			dead := rig.DeviceAt(t, path)
@@ -152,7 +152,7 @@ func TestADirectoryThatHasFilesIsNotBared(t *testing.T) {
 func TestADeadMountThatIsPutBackHasNoPeers(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
-	user, excluded := v.User(unowned), v.User(rig.Annotated("report"))
+	user, excluded := v.User(rig.Unowned), v.User(rig.Annotated("report"))
 	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
 	rig.Write(t, s.Data+"/"+v.Name+"/.refuse-publish", "")
 	v.Kill()
@@ -166,7 +166,7 @@ func TestADeadMountThatIsPutBackHasNoPeers(t *testing.T) {
 func TestATargetThatIsUnpublishedMeanwhileIsNotPublishedAgain(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
-	staying, leaving := v.User(unowned), v.User(unowned)
+	staying, leaving := v.User(rig.Unowned), v.User(rig.Unowned)
 	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
 	stage := v.KillAndStopAt("before-NodeStageVolume")
 	s.Remove(leaving.Pod)
@@ -181,7 +181,7 @@ func TestATargetThatIsUnpublishedMeanwhileIsNotPublishedAgain(t *testing.T) {
 func TestARunningPodsTargetThatIsUnmountedMeanwhileIsNotLeftBare(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
-	user := v.User(unowned)
+	user := v.User(rig.Unowned)
 	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
 	stage := v.KillAndStopAt("before-NodeStageVolume")
 	rig.Check(t, unix.Unmount(user.Target, 0))

@@ -15,8 +15,6 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
-func bare(p *corev1.Pod) { p.OwnerReferences = nil }
-
 func labelled(key, value string) rig.PodOption {
 	return func(p *corev1.Pod) { p.Labels = map[string]string{key: value} }
 }
@@ -59,20 +57,20 @@ func TestPodsThatWouldNotComeBackAreReported(t *testing.T) {
 	s := newScene(t)
 	agent := s.start(neverScan)
 	const hash = "0123456789abcdef0123456789abcdef"
-	static := s.Pod(bare, func(p *corev1.Pod) {
+	static := s.Pod(rig.Unowned, func(p *corev1.Pod) {
 		p.Spec.NodeName, p.Annotations = s.Name, map[string]string{corev1.MirrorPodAnnotationKey: hash, "fusewatch.io/action": "delete"}
 	})
 	finished := s.Pod()
 	s.Do(t, http.MethodPatch, rig.PathOf(finished)+"/status", `{"status":{"phase":"Succeeded"}}`)
 	reasons := map[*corev1.Pod]string{
-		s.Pod(bare): "NoOwner",
+		s.Pod(rig.Unowned): "NoOwner",
 		s.Pod(rig.OwnedBy("example.com/v1", "Widget", "w")):               "OwnerKind",
 		s.Pod(rig.OwnedBy("apps.kruise.io/v1beta1", "StatefulSet", "ss")): "OwnerKind",
 		s.Pod(rig.Annotated("report")):                                    "Annotated",
 		s.Pod(rig.Annotated("Report")):                                    "BadAnnotation",
 		finished:                                                          "Finished",
 	}
-	optedIn := s.Pod(bare, rig.Annotated("delete"))
+	optedIn := s.Pod(rig.Unowned, rig.Annotated("delete"))
 	daemon := s.Serve(optedIn)
 	rig.Bind(t, daemon.Path, rig.VolumePath(t, s.Dir, hash, rig.Direct, "data"))
 	for pod := range reasons {

@@ -18,7 +18,7 @@ import (
 func TestEveryUserOfAStagedVolumeGoesDuringOneHold(t *testing.T) {
 	s := newScene(t)
 	v, holds := s.stage(2), rig.WatchHolds(t, api, s.Name)
-	pending, finished, terminating := s.PendingPod(v.claim()), s.Pod(v.claim(), bare), v.publish(s.Pod(v.claim(), bare))
+	pending, finished, terminating := s.PendingPod(v.claim()), s.Pod(v.claim(), rig.Unowned), v.publish(s.Pod(v.claim(), rig.Unowned))
 	bystander := s.Pod(rig.With(rig.Claim(s.NewVolume(t, s.Namespace, rig.Staged, nil)), rig.At("/data")))
 	s.Do(t, http.MethodPatch, rig.PathOf(finished)+"/status", `{"status":{"phase":"Failed"}}`)
 	s.Do(t, http.MethodDelete, rig.PathOf(terminating), nil)
@@ -48,7 +48,7 @@ func TestAUserInTheWayPreventsTheHold(t *testing.T) {
 		option func(*scene) rig.PodOption
 		why    string
 	}{
-		"spared":                {func(*scene) rig.PodOption { return bare }, "no owner"},
+		"spared":                {func(*scene) rig.PodOption { return rig.Unowned }, "no owner"},
 		"long grace":            {func(*scene) rig.PodOption { return rig.Grace(91) }, "grace period of 1m31s"},
 		"tolerates every taint": {func(*scene) rig.PodOption { return toleratesAll }, "tolerates the taint"},
 		"names its node":        {func(s *scene) rig.PodOption { return func(p *corev1.Pod) { p.Spec.NodeName = s.Name } }, "names its node"},
@@ -76,7 +76,7 @@ func TestAPodOnTwoStagedVolumesWaitsForBoth(t *testing.T) {
 	s := newScene(t)
 	free, blocked, holds := s.stage(1), s.stage(0), rig.WatchHolds(t, api, s.Name)
 	both := blocked.publish(free.publish(s.Pod(free.claim(), blocked.claim())))
-	obstacle := blocked.publish(s.Pod(blocked.claim(), bare))
+	obstacle := blocked.publish(s.Pod(blocked.claim(), rig.Unowned))
 	free.daemon.Kill()
 	blocked.daemon.Kill()
 	s.start(neverScan)

@@ -27,7 +27,7 @@ type confined struct {
 func newConfined(t *testing.T) *confined {
 	c := &confined{scene: newScene(t), daemon: rig.Serve(t, nil, rig.TempDir(t))}
 	rig.Write(t, c.daemon.Source+"/outside/secret", "")
-	c.user = &rig.User{Pod: c.Pod(unowned, rig.With(rig.HostPath(c.daemon.Path+"/sub"), rig.At("/above/data")))}
+	c.user = &rig.User{Pod: c.Pod(rig.Unowned, rig.With(rig.HostPath(c.daemon.Path+"/sub"), rig.At("/above/data")))}
 	c.container = c.StartContainer(c.user.Pod, c.daemon.Path+"/sub", "/above/data")
 	c.root = fmt.Sprint("/proc/", c.container.PID, "/root")
 	c.agent = c.start(neverScan, c.configFlag("repair: first"))

@@ -19,7 +19,7 @@ import (
 func TestEveryPodInTheWayIsNamedAndTheEventRenewed(t *testing.T) {
 	s := newScene(t)
 	v := s.stage(1)
-	orphan, tolerant, slow := v.user(named("the-orphan"), bare), v.user(named("the-tolerant"), toleratesAll), v.user(named("the-slow"), rig.Grace(91))
+	orphan, tolerant, slow := v.user(named("the-orphan"), rig.Unowned), v.user(named("the-tolerant"), toleratesAll), v.user(named("the-slow"), rig.Grace(91))
 	s.start(neverScan)
 	v.daemon.Kill()
 	s.spared(v.pods[0], "UserInTheWay", orphan.Name, tolerant.Name, slow.Name, "kubectl cordon "+s.Name, umountCommand(v.daemon.Path))
@@ -94,7 +94,7 @@ func TestARewrittenStagingRecordChangesNoVerdict(t *testing.T) {
 		t.Run("a pod is in the way, and the staging path is "+name, func(t *testing.T) {
 			s := newScene(t)
 			v, wantHolds := s.stage(1), s.countHolds()
-			v.user(bare)
+			v.user(rig.Unowned)
 			agent := s.start(scanOften)
 			breakIt(v)
 			s.spared(v.pods[0], "UserInTheWay")

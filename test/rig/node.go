@@ -61,6 +61,9 @@ func Annotated(action string) PodOption {
 	return func(p *corev1.Pod) { p.Annotations = map[string]string{"fusewatch.io/action": action} }
 }
 
+// Unowned is the PodOption for a pod with no owner.
+func Unowned(p *corev1.Pod) { p.OwnerReferences = nil }
+
 // Grace sets the grace period.
 func Grace(seconds int64) PodOption {
 	return func(p *corev1.Pod) { p.Spec.TerminationGracePeriodSeconds = &seconds }

@@ -6,7 +6,6 @@ import (
 	"strings"
 
 	"golang.org/x/sys/unix"
-	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -25,8 +24,7 @@ func newRepairScene(t rig.T, node *rig.Node) *repairScene {
 		rig.Check(t, unix.Mount("cgroup2", "/sys/fs/cgroup", "cgroup2", 0, ""))
 	}
 	s := &repairScene{t: t, node: node, volume: node.StartVolume(false)}
-	unowned := func(p *corev1.Pod) { p.OwnerReferences = nil }
-	s.whole, s.part = s.volume.Publish(unowned), s.volume.Publish(unowned)
+	s.whole, s.part = s.volume.Publish(rig.Unowned), s.volume.Publish(rig.Unowned)
 	s.bind = fmt.Sprintf("%s/pods/%s/volume-subpaths/%s/app/0", node.Dir, s.part.UID, s.volume.Name)
 	rig.Bind(t, s.part.Target+"/sub", s.bind)
 	s.startContainer(s.whole, s.whole.Target, "ro")

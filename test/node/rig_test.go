@@ -5,9 +5,11 @@ package node
 import (
 	"math"
 	"net/http"
+	"sync"
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
@@ -73,4 +75,21 @@ func TestAMissingMetricIsNotZero(t *testing.T) {
 	if stopped := agent.Metric("fusewatch_holds_total"); !math.IsNaN(misspelt) || !math.IsNaN(mislabelled) || !math.IsNaN(stopped) {
 		t.Errorf("a wrong name gave %v, a wrong label %v, and a stopped agent %v", misspelt, mislabelled, stopped)
 	}
+}
+
+// Parallel tests share options. Nothing orders these goroutines, so the race detector sees any write to an option itself.
+func TestAPodOptionCanBeShared(t *testing.T) {
+	with, using := rig.With(rig.Claim("a"), rig.At("/a")), rig.UsingClaim("b")
+	var applying sync.WaitGroup
+	for range 8 {
+		applying.Go(func() {
+			pod := &corev1.Pod{Spec: corev1.PodSpec{Containers: make([]corev1.Container, 1)}}
+			with(pod)
+			using(pod)
+			if mounts := pod.Spec.Containers[0].VolumeMounts; mounts[0].Name != "v0" || mounts[1].Name != "v1" || mounts[1].MountPath != "/data1" {
+				t.Errorf("the pod's mounts are %v", mounts)
+			}
+		})
+	}
+	applying.Wait()
 }

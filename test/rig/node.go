@@ -46,7 +46,7 @@ func KubeletDir(t T) string {
 	return dir
 }
 
-// PodOption changes a pod before it is created.
+// PodOption changes a pod before it is created. Parallel tests share options, so it changes nothing else.
 type PodOption func(*corev1.Pod)
 
 // OwnedBy gives a pod a controller. Pods whose owners have one name are of one workload.
@@ -72,9 +72,10 @@ func Grace(seconds int64) PodOption {
 // With adds a volume, and mounts it in the first container.
 func With(source corev1.VolumeSource, mount corev1.VolumeMount) PodOption {
 	return func(p *corev1.Pod) {
-		mount.Name = fmt.Sprint("v", len(p.Spec.Volumes))
-		p.Spec.Volumes = append(p.Spec.Volumes, corev1.Volume{Name: mount.Name, VolumeSource: source})
-		p.Spec.Containers[0].VolumeMounts = append(p.Spec.Containers[0].VolumeMounts, mount)
+		named := mount
+		named.Name = fmt.Sprint("v", len(p.Spec.Volumes))
+		p.Spec.Volumes = append(p.Spec.Volumes, corev1.Volume{Name: named.Name, VolumeSource: source})
+		p.Spec.Containers[0].VolumeMounts = append(p.Spec.Containers[0].VolumeMounts, named)
 	}
 }
 

@@ -49,9 +49,10 @@ func Flags(flags ...string) PodOption {
 // Using mounts a volume, and has the app read and write there.
 func Using(source corev1.VolumeSource, mount corev1.VolumeMount) PodOption {
 	return func(p *corev1.Pod) {
-		mount.MountPath = fmt.Sprint("/data", len(p.Spec.Volumes))
-		With(source, mount)(p)
-		p.Spec.Containers[0].Args = append(p.Spec.Containers[0].Args, mount.MountPath)
+		placed := mount
+		placed.MountPath = fmt.Sprint("/data", len(p.Spec.Volumes))
+		With(source, placed)(p)
+		p.Spec.Containers[0].Args = append(p.Spec.Containers[0].Args, placed.MountPath)
 	}
 }
 

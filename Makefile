@@ -49,8 +49,9 @@ check-generated:
 test-unit:
 	$(race) go test -count=1 ./...
 
-# Most node tests wait for the agent's own pauses, so many can share two cores.
-test-node: PARALLEL = 16
+# Node tests hold the agent to real times, such as 2 s to take its taint off, and share one API server.
+# With too many at once on two cores, they time the wait for a processor instead.
+test-node: PARALLEL = 6
 test-node: checked
 	@hack/tools.sh prometheus helm
 	$(race) $(rig) -exec $(sandbox) -p 1 ./pkg/internal/probe ./pkg/internal/trigger ./pkg/internal/hostmount ./test/fixture ./test/node ./test/deploy ./test/soak

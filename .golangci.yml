@@ -34,6 +34,7 @@ linters:
             - github.com/fusewatch/fusewatch/pkg/internal/profile
             - github.com/fusewatch/fusewatch/pkg/internal/trigger
             - github.com/fusewatch/fusewatch/pkg/internal/wake
+            - github.com/fusewatch/fusewatch/test/bubble
         cluster-wing:
           files:
             - "**/pkg/internal/{pods,policy,hold,heal,report,quobyte}/*.go"

@@ -46,8 +46,10 @@ check-generated:
 	@before=$$(sha256sum $(generated)) && $(MAKE) --no-print-directory generate && \
 		{ echo "$$before" | sha256sum --check --quiet || { echo 'error: generated files were out of date; commit the new ones'; exit 1; }; }
 
+# Under the race detector the healer's simulated world has one processor (see test/bubble), so it also runs without.
 test-unit:
 	$(race) go test -count=1 ./...
+	go test -count=1 ./pkg/internal/heal
 
 # Node tests hold the agent to real times, such as 2 s to take its taint off, and share one API server.
 # With too many at once on two cores, they time the wait for a processor instead.

@@ -2,12 +2,12 @@ package detect
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/profile"
+	"github.com/fusewatch/fusewatch/test/bubble"
 )
 
 func TestASecondViewOfKubeletsDirectoryHasNoHostMounts(t *testing.T) {
@@ -49,7 +49,7 @@ func TestAPodWaitsForTheVerdictOnAHostMountThatHasJustEnded(t *testing.T) {
 func TestADeadStagingMountGetsTimeToBeUnmountedIfItsDriverRestoresAMissingOne(t *testing.T) {
 	for name, unmounted := range map[string]bool{"its unit unmounts it": true, "it stays": false} {
 		t.Run(name, func(t *testing.T) {
-			synctest.Test(t, func(t *testing.T) {
+			bubble.Test(t, func(t *testing.T) {
 				n := newNode(t)
 				n.stagings.profiles = func() profile.Table { return profile.Table{volume.Driver: {Restores: profile.RestoresMissing}} }
 				staging, a := n.staging(), n.target("a")

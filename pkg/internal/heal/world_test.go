@@ -15,6 +15,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/profile"
+	"github.com/fusewatch/fusewatch/test/bubble"
 )
 
 const tick = 250 * time.Millisecond
@@ -180,7 +181,7 @@ func (p *simPod) update() {
 // simulate also fails if a goroutine outlives the agents.
 func simulate(t *testing.T, seed uint64, scenario func(*world)) {
 	t.Helper()
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		w := &world{
 			t: t, random: rand.New(rand.NewPCG(seed, 0)), luck: rand.New(rand.NewPCG(seed, 1)), cfg: config.Default(),
 			driverStarted: time.Now(), changes: map[fault.MountAction]int{}, repairs: map[string]int{},

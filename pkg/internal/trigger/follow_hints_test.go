@@ -4,10 +4,10 @@ import (
 	"errors"
 	"io"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/test/bubble"
 )
 
 // slowSink takes a millisecond for each look, and finds nothing.
@@ -26,7 +26,7 @@ func (s *slowSink) Look(fault.Trigger) bool {
 }
 
 func TestAFloodOfHintsIsPaced(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		const flood = time.Minute
 		sink, started := &slowSink{}, time.Now()
 		err := NewKeeper(fault.EBPF, Options{Sink: sink}).followHints(t.Context(), func() error {

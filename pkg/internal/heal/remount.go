@@ -218,12 +218,19 @@ func (h *Healer) concludeRemount(m *remount, user policy.RepairUser) {
 	case failure == "" && m.step.err == nil && user.Replaced:
 		r.countRound(m.plan.Volume, user, now)
 		h.Reporter.RepairStep(policy.Remount)
-	case h.paused():
+	case h.paused(), h.mendedMeanwhile(user):
 	case tried:
 		h.stepFailed(r, user, policy.Remount, errors.New(failure))
 	case m.step.err != nil:
 		h.stepFailed(r, user, policy.Remount, m.step.err)
 	}
+}
+
+// mendedMeanwhile reports whether a pod works although its remount has failed, as after another agent's repair.
+// That failure is no news, and must not keep the next death from being repaired.
+func (h *Healer) mendedMeanwhile(user policy.RepairUser) bool {
+	broken := slices.ContainsFunc(h.pass.Snapshot.Faults, func(f fault.Fault) bool { return f.Pod == user.Pod.Key })
+	return !broken && slices.ContainsFunc(h.liveUses()[user.Pod.Key], func(use fault.Use) bool { return use.Name == user.Name })
 }
 
 // countRound is for a remount that has worked. It backs off the next one if the daemons do not last.

@@ -207,3 +207,26 @@ func TestWithRepairOffAHelperThatCannotRunIsLeftAlone(t *testing.T) {
 		w.expect("no more than the first searches", func() bool { return w.repairs["searches for seals"] == promptRounds })
 	})
 }
+
+func TestARemountThatFailsAfterAnotherAgentsRepairIsNotHeldAgainstThePod(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.cfg.Repair = config.RepairFirst
+		w.workload(1, time.Second, w.volume(false))
+		w.begin()
+		w.run(time.Second, tick, nil)
+		pod := w.pods[0]
+		w.strike(coverStep, hangs)
+		givenUp := time.Now().Add(remountTime + 2*time.Second) // a helper that hangs gets 2 s to exit
+		w.killAll()
+		w.run(5*time.Second, tick, nil)
+		w.start()
+		w.run(10*time.Second, tick, nil)
+		w.stop(w.agents[1])
+		w.run(time.Until(givenUp)+2*tick, tick, nil)
+		w.expect("a repair, and no word of a failure", func() bool { return pod.whole() && !w.saw("FuseRepairFailed") })
+
+		w.killAll()
+		w.run(20*time.Second, tick, nil)
+		w.expect("the next death to be repaired too", func() bool { return pod.whole() && len(w.deletions) == 0 })
+	})
+}

@@ -218,7 +218,11 @@ func (h *Healer) concludeRemount(m *remount, user policy.RepairUser) {
 	case failure == "" && m.step.err == nil && user.Replaced:
 		r.countRound(m.plan.Volume, user, now)
 		h.Reporter.RepairStep(policy.Remount)
-	case h.paused(), h.mendedMeanwhile(user):
+	case h.paused():
+	case h.mendedMeanwhile(user):
+		// Its daemon may still not last, and a process may still keep the old mount.
+		r.countRound(m.plan.Volume, user, now)
+		r.doubt(user.Broken, now)
 	case tried:
 		h.stepFailed(r, user, policy.Remount, errors.New(failure))
 	case m.step.err != nil:
@@ -230,7 +234,8 @@ func (h *Healer) concludeRemount(m *remount, user policy.RepairUser) {
 // That failure is no news, and must not keep the next death from being repaired.
 func (h *Healer) mendedMeanwhile(user policy.RepairUser) bool {
 	broken := slices.ContainsFunc(h.pass.Snapshot.Faults, func(f fault.Fault) bool { return f.Pod == user.Pod.Key })
-	return !broken && slices.ContainsFunc(h.liveUses()[user.Pod.Key], func(use fault.Use) bool { return use.Name == user.Name })
+	atTarget := func(use fault.Use) bool { return use.Name == user.Name && use.Kind != fault.SubPath && !use.Nested }
+	return !broken && slices.ContainsFunc(h.liveUses()[user.Pod.Key], atTarget)
 }
 
 // countRound is for a remount that has worked. It backs off the next one if the daemons do not last.

@@ -230,3 +230,22 @@ func TestARemountThatFailsAfterAnotherAgentsRepairIsNotHeldAgainstThePod(t *test
 		w.expect("the next death to be repaired too", func() bool { return pod.whole() && len(w.deletions) == 0 })
 	})
 }
+
+func TestAPodThatIsSparedAfterAFailedDeletionIsRepaired(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.cfg.Repair = config.RepairFallback
+		w.workload(1, time.Second, w.volume(false))
+		w.begin()
+		w.run(time.Second, tick, nil)
+		pod := w.pods[0]
+		w.change(func() { w.api = apiTrouble{rate: 1, only: "/pods/", mishap: serverError} })
+		w.killAll()
+		w.run(time.Second, tick, nil)
+		w.change(func() {
+			pod.Annotation, w.api = policy.AnnotationRepair, apiTrouble{}
+			pod.update()
+		})
+		w.run(20*time.Second, tick, nil)
+		w.expect("a repair", func() bool { return pod.whole() && len(w.deletions) == 0 })
+	})
+}

@@ -176,7 +176,7 @@ func (p *planner) wishFor(c *Case) wish {
 		return noRepair
 	case progress.HeldUp, len(progress.Unverified) > 0, progress.Stage == Lingering:
 		return wholeRepair
-	case p.Removed(c.Pod.Key):
+	case p.Removed(c.Pod.Key) && c.Verdict.Action != Spare: // a deletion that has failed is not sent again to a spared pod
 		return noRepair
 	case p.Config.Repair == config.RepairFirst, c.Verdict.Reason == HostPathNotListed, c.Verdict.Reason == SharedRepair:
 		return wholeRepair

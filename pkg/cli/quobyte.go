@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/spf13/pflag"
+	"golang.org/x/net/netutil"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/client-go/rest"
 
@@ -72,5 +73,8 @@ func runCache(ctx context.Context, flags quobyte.Flags, log *slog.Logger) error 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	informers.Go(func() { cache.Run(ctx) })
-	return serve(ctx, listener, cache)
+	server := newServer(cache.Handler())
+	server.MaxHeaderBytes = quobyte.MaxHeader
+	server.SetKeepAlivesEnabled(false) // idle monitors would use up the connections
+	return serve(ctx, netutil.LimitListener(listener, quobyte.MaxConnections), server)
 }

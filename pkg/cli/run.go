@@ -5,12 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
-	"net/http"
 	"os"
 	"runtime"
 	"runtime/debug"
-	"time"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
@@ -121,7 +118,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	start := func(run func(context.Context)) { tasks.Go(func() error { run(serving); return nil }) }
 	tasks.Go(func() error { return detector.Run(serving) })
 	tasks.Go(func() error {
-		return serve(serving, listener, monitoring{detector, source, holder, a.config, a.detection.ScanInterval}.routes(reporter.Metrics))
+		return serve(serving, listener, newServer(monitoring{detector, source, holder, a.config, a.detection.ScanInterval}.routes(reporter.Metrics)))
 	})
 	start(source.Run)
 	start(reporter.Run)
@@ -146,41 +143,4 @@ func tuneRuntime() {
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50)
 	}
-}
-
-func listen(ctx context.Context, address string) (net.Listener, error) {
-	if address == "" {
-		return nil, nil
-	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
-	if err != nil {
-		return nil, fmt.Errorf("the listen address %q: %w", address, err)
-	}
-	return listener, nil
-}
-
-func addressOf(listener net.Listener) string {
-	if listener == nil {
-		return ""
-	}
-	return listener.Addr().String()
-}
-
-// serve runs until ctx ends, unless listener is nil.
-func serve(ctx context.Context, listener net.Listener, handler http.Handler) error {
-	if listener == nil {
-		return nil
-	}
-	server := &http.Server{Handler: handler, ReadTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
-	done := make(chan error, 1)
-	go func() { done <- server.Serve(listener) }()
-	select {
-	case err := <-done:
-		return err
-	case <-ctx.Done():
-	}
-	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
-	defer cancel()
-	_, _, _ = server.Shutdown(grace), server.Close(), <-done
-	return nil
 }

@@ -93,6 +93,40 @@ func TestTheCacheSpeaksThePodKillersProtocol(t *testing.T) {
 	}
 }
 
+// The race detector multiplies memory, so this cache is the release's binary.
+func TestLargeRequestsDoNotSwellTheCache(t *testing.T) {
+	s := newScene(t)
+	address := rig.FreeAddress()
+	cache := rig.LaunchAgent(t, address, "fusewatch", "--role=cache", "--driver_name=d", "--kubeconfig", s.proxy.Kubeconfig, "--listen_address", address)
+	cache.Await("starting")
+	ask := func(mounts string) int {
+		status, _ := send(t, http.MethodPost, "http://"+address, "application/json", `{"csiDriverName":"d","staleMounts":[`+mounts+`{}]}`)
+		return status
+	}
+	rig.Eventually(t, "the sync", func() bool { return ask("") == http.StatusOK })
+	peakKiB := func() (peak int) {
+		_, line, _ := strings.Cut(rig.Read(t, fmt.Sprintf("/proc/%d/status", cache.PID)), "VmHWM:")
+		_, err := fmt.Sscan(line, &peak)
+		rig.Check(t, err)
+		return peak
+	}
+	before := peakKiB()
+	for mounts, want := range map[string]int{
+		strings.Repeat(`{},`, 340_000):                                      http.StatusRequestEntityTooLarge,
+		strings.Repeat(`{"podUid":"`+strings.Repeat("u", 18)+`"},`, 32_000): http.StatusOK,
+	} {
+		rig.InParallel(20, 20, func(int) {
+			if status := ask(mounts); status != want && status != http.StatusServiceUnavailable {
+				t.Errorf("a large request got %d, want %d", status, want)
+			}
+		})
+	}
+	grown := (peakKiB() - before) >> 10
+	if t.Logf("the cache's peak memory grew by %d MiB", grown); grown > 48 || ask("") != http.StatusOK {
+		t.Error("want at most 48 MiB, and an answer afterwards")
+	}
+}
+
 func TestTheMonitorAppliesThePolicyThroughOurCache(t *testing.T) {
 	s := newScene(t)
 	volume := s.NewVolume(t, s.Namespace, rig.Direct, nil)

@@ -1,6 +1,7 @@
 package quobyte
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -60,7 +61,10 @@ func (c *Cache) Run(ctx context.Context) {
 	informers.Wait()
 }
 
-func (c *Cache) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+// Handler answers monitors.
+func (c *Cache) Handler() http.Handler { return largeOnesInTurn(http.HandlerFunc(c.answer)) }
+
+func (c *Cache) answer(w http.ResponseWriter, r *http.Request) {
 	question, status, err := readRequest(w, r, c.driver)
 	if err == nil && (!c.pods.Synced() || !c.controller.HasSynced()) {
 		status, err = http.StatusServiceUnavailable, errors.New("the cache has not synced yet")
@@ -98,6 +102,9 @@ func readRequest(w http.ResponseWriter, r *http.Request, driver string) (questio
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
 	if _, tooLarge := errors.AsType[*http.MaxBytesError](err); tooLarge {
 		return question, http.StatusRequestEntityTooLarge, errors.New("the body is larger than 1 MiB")
+	}
+	if bytes.Count(body, []byte(",")) > maxValues {
+		return question, http.StatusRequestEntityTooLarge, fmt.Errorf("the body has more than %d values", maxValues)
 	}
 	if err == nil {
 		err = json.Unmarshal(body, &question)

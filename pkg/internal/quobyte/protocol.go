@@ -7,8 +7,6 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-const maxBody = 1 << 20
-
 type request struct {
 	StaleMounts []staleMount `json:"staleMounts"`
 	Node        string       `json:"nodeName"`

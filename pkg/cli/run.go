@@ -8,9 +8,11 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
+	"strings"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
+	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
@@ -27,7 +29,7 @@ import (
 func newRun() *cobra.Command {
 	var flags nodeFlags
 	var dryRun bool
-	var address, level string
+	var address, level, daemonSet string
 	cmd := &cobra.Command{
 		Use:   "run",
 		Short: "Watch this node's FUSE mounts and heal its pods",
@@ -47,12 +49,16 @@ It logs JSON to standard error, and stops on SIGTERM or SIGINT.`,
 			if flags.node == "" {
 				return errors.New("no node name: set --node-name, or NODE_NAME from the pod's spec.nodeName")
 			}
+			fleet, err := parseFleet(daemonSet)
+			if err != nil {
+				return err
+			}
 			source, err := config.Load(flags.config, dryRun)
 			if err != nil {
 				return failed(err)
 			}
 			return failed(runAgent(cmd.Context(), agent{
-				flags: flags, detection: detection, config: source, address: address, parallel: 32, whole: true,
+				flags: flags, detection: detection, config: source, address: address, fleet: fleet, parallel: 32, whole: true,
 				pods: func(client rest.Interface, _ *detect.Detector) podSource { return pods.OnNode(client, flags.node) },
 			}))
 		},
@@ -61,7 +67,16 @@ It logs JSON to standard error, and stops on SIGTERM or SIGINT.`,
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "report what would be done, whatever the configuration says")
 	cmd.Flags().StringVar(&address, "listen-address", ":9867", "where /metrics, /healthz and /readyz are served; empty for nowhere")
 	cmd.Flags().StringVar(&level, "log-level", "info", "debug, info, warn or error")
+	cmd.Flags().StringVar(&daemonSet, "daemonset", os.Getenv("FUSEWATCH_DAEMONSET"), "the agents' DaemonSet as NAMESPACE/NAME, which maxHeldNodes needs (or $FUSEWATCH_DAEMONSET)")
 	return cmd
+}
+
+func parseFleet(daemonSet string) (hold.Fleet, error) {
+	namespace, name, _ := strings.Cut(daemonSet, "/")
+	if daemonSet != "" && len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Subdomain(name)) > 0 {
+		return hold.Fleet{}, fmt.Errorf("--daemonset takes NAMESPACE/NAME, not %q", daemonSet)
+	}
+	return hold.Fleet{Namespace: namespace, Name: name}, nil
 }
 
 type podSource interface {
@@ -75,6 +90,7 @@ type agent struct {
 	detection detect.Options
 	config    *config.Source
 	address   string
+	fleet     hold.Fleet
 	parallel  int
 	pods      func(rest.Interface, *detect.Detector) podSource
 	// whole is set if the agent may read its node and all of the node's pods.
@@ -103,9 +119,10 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	}
 	tuneRuntime()
 	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(api.events, node, log)
+	turns := hold.NewTurns(client, a.fleet, node, a.config, log)
 	changer := hostmount.Changer{Dir: a.detection.KubeletDir}
 	healer := heal.New(heal.Options{
-		Faults: detector, Connections: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
+		Faults: detector, Connections: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Turns: turns, Reporter: reporter,
 		Mounts: changer, Repairs: changer, Log: log, Node: node, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
 	})
 	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,
@@ -125,6 +142,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	start(func(ctx context.Context) { a.config.Follow(ctx, log) })
 	if a.whole {
 		start(holder.Run)
+		start(turns.Run)
 	}
 	healing, stopHealing := context.WithCancel(ctx)
 	defer stopHealing()

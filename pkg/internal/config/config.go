@@ -37,6 +37,7 @@ type Config struct {
 	Repair          Repair
 	MaxGracePeriod  time.Duration // zero for no cap
 	AbortHungAfter  time.Duration // zero for never
+	MaxHeldNodes    NodeLimit
 	Restage         bool
 	ClearDeadMounts bool
 	SpareLocalData  bool
@@ -64,6 +65,7 @@ func Default() *Config {
 	return &Config{
 		Method:          Delete,
 		Repair:          RepairNever,
+		MaxHeldNodes:    NodeLimit{Percent: 25},
 		Restage:         true,
 		ClearDeadMounts: true,
 		PodSelector:     labels.Everything(),

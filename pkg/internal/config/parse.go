@@ -67,6 +67,7 @@ func (c *Config) keys() keys {
 		"driverSettings":  c.parseDriverSettings,
 		"hostPaths":       c.parseHostPaths,
 		"abortHungAfter":  duration(&c.AbortHungAfter, time.Second),
+		"maxHeldNodes":    nodeLimit(&c.MaxHeldNodes),
 		"method":          choice(&c.Method, Delete, Evict),
 		"repair":          choice(&c.Repair, RepairNever, RepairFallback, RepairFirst),
 		"podSelector": func(v value) (err error) {

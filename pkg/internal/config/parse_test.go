@@ -35,6 +35,7 @@ driverSettings:
   a.example: {wait: 5s, reach: propagated, restores: missing, holdUntil: detach, remount: false}
 repair: fallback
 abortHungAfter: 10m
+maxHeldNodes: 3
 hostPaths: [/var/lib/lxcfs/]
 `
 
@@ -49,11 +50,23 @@ func TestEveryKeyTakesEffect(t *testing.T) {
 		Wait: 30 * time.Second, Reach: profile.Propagated, Restores: profile.RestoresNothing, HoldUntil: profile.Nothing, NoHold: true,
 	}
 	want.DriverSettings["a.example"] = profile.Profile{Wait: 5 * time.Second, Reach: profile.Propagated, Restores: profile.RestoresMissing, HoldUntil: profile.Detach, NoRemount: true}
-	want.Repair = RepairFallback
+	want.Repair, want.MaxHeldNodes = RepairFallback, NodeLimit{Count: 3}
 	want.AbortHungAfter, want.HostPaths = 10*time.Minute, []string{"/var/lib/lxcfs"}
 	for _, text := range []string{full, "\ufeff" + strings.ReplaceAll(full, "\n", "\r\n"), "---\n" + full + "---\n"} {
 		if got, err := Parse([]byte(text)); err != nil || !reflect.DeepEqual(got, want) {
 			t.Errorf("%q gave %+v, %v", text, got, err)
+		}
+	}
+}
+
+func TestAShareOfTheNodesIsRoundedUp(t *testing.T) {
+	for _, c := range []struct {
+		setting     string
+		nodes, want int
+	}{{"25%", 0, 1}, {"25%", 4, 1}, {"25%", 5, 2}, {"1%", 5000, 50}, {"100%", 7, 7}, {"3", 5000, 3}, {`"3"`, 1, 3}} {
+		cfg, err := Parse([]byte("maxHeldNodes: " + c.setting))
+		if err != nil || cfg.MaxHeldNodes.Of(c.nodes) != c.want {
+			t.Errorf("%s of %d nodes gave %+v, %v; want %d", c.setting, c.nodes, cfg, err, c.want)
 		}
 	}
 }
@@ -120,6 +133,9 @@ func TestErrorsNameTheLineAndTheKey(t *testing.T) {
 		"hostPaths: [/mnt/*]":                      `line 1: key "hostPaths": want an absolute path`,
 		"hostPaths: /mnt":                          `line 1: key "hostPaths": want a list`,
 		"abortHungAfter: 60":                       `line 1: key "abortHungAfter": want a duration`,
+		"maxHeldNodes: 0":                          `line 1: key "maxHeldNodes": want a count`,
+		"maxHeldNodes: 101%":                       `line 1: key "maxHeldNodes": want a count`,
+		"maxHeldNodes: 0.25":                       `line 1: key "maxHeldNodes": want a count`,
 		"dryRun true":                              `line 1: want a mapping`,
 		"a: b\n\tc: d":                             `line 2`,
 	} {

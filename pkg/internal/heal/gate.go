@@ -57,12 +57,23 @@ func (h *Healer) gate(w policy.Work) (verdict policy.Verdict, shut bool) {
 			return h.gateHold(w, waiting)
 		}
 	case policy.Remount:
-		if w.Repair.Taints && h.work.remounts[w.Repair.Volume] == nil {
-			return h.overBudget(remountHold)
+		if w.Repair.Taints {
+			return h.gateRemount(h.work.remounts[w.Repair.Volume])
 		}
 	case policy.TearDown, policy.Reattach:
 	}
 	return policy.Verdict{}, false
+}
+
+// gateRemount is for a remount that taints the node. m is nil if it has not begun.
+func (h *Healer) gateRemount(m *remount) (policy.Verdict, bool) {
+	if m != nil && m.hasCalled() {
+		return policy.Verdict{}, false
+	}
+	if verdict, shut := h.overBudget(remountHold); shut && m == nil {
+		return verdict, true
+	}
+	return h.awaitTurn()
 }
 
 // overBudget reports whether a hold of some length would keep the node tainted for too long.
@@ -147,7 +158,12 @@ func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdic
 	if trouble := h.Pods.Trouble(); !trouble.Since.IsZero() {
 		return trouble.Verdict(policy.LookingUp, now), true
 	}
-	verdict, shut = h.tryRemovals(w.Cases)
+	// A hold that cannot succeed must not take another node's turn.
+	if verdict, shut = h.tryRemovals(w.Cases); !shut {
+		if verdict, shut = h.awaitTurn(); verdict.Reason == policy.AwaitingTurn {
+			return verdict, true
+		}
+	}
 	for _, v := range waiting {
 		// A plugin that has stopped working can still accept connections.
 		answered := h.pass.Snapshot.Drivers[v.Volume.Driver].Answered

@@ -54,6 +54,7 @@ type Options struct {
 	Config      *config.Source
 	Client      rest.Interface
 	Holder      *hold.Holder
+	Turns       *hold.Turns
 	Reporter    *report.Reporter
 	Log         *slog.Logger
 	Node        string
@@ -96,6 +97,9 @@ type pass struct {
 	policy.Situation
 	plan  policy.Plan
 	taint hold.Status
+	turn  hold.Turn
+	// wantsTurn is set if work has come as far as the cluster's limit in the gate.
+	wantsTurn bool
 	// holdups says why pods that the plan would delete are not being deleted.
 	holdups map[fault.PodUID]policy.Verdict
 	wake    time.Time
@@ -138,6 +142,7 @@ func (h *Healer) loop(ctx context.Context, finished func() bool) {
 		case <-h.Config.Changed():
 			h.Faults.Resurvey() // a supply depends on its driver's profile
 		case <-h.Holder.Changed():
+		case <-h.Turns.Changed():
 		case <-timer.C:
 		case result := <-h.requests.results:
 			h.requests.take(result)
@@ -204,6 +209,7 @@ func (p *pass) departed(next policy.Situation) map[fault.PodUID]*policy.Pod {
 
 // act carries the plan out. Deletions start first, and the telling follows.
 func (h *Healer) act() {
+	h.pass.turn = h.Turns.Turn()
 	admitted := h.admit()
 	h.advanceRestages(admitted)
 	h.advanceRemounts(admitted)

@@ -18,6 +18,12 @@ type cases struct {
 	counted    map[uint64]bool            // dead connections that have been reported
 	unhealthy  map[fault.PodUID]time.Time // when each pod was last seen with a daemon that hangs or fails
 	followedUp time.Time
+	taint      toldTaint
+}
+
+type toldTaint struct {
+	since time.Time // when the taint went on; zero once its end has been told
+	began bool
 }
 
 // incident follows one pod from its fault to the outcome.

@@ -56,7 +56,7 @@ func (h *Healer) lockedOut(v *policy.StagedVolume) bool {
 
 // steerTaint keeps the node tainted for as long as any volume needs it.
 func (h *Healer) steerTaint() {
-	need := hold.Need{Looked: h.pass.Snapshot.Surveyed}
+	need := hold.Need{Looked: h.pass.Snapshot.Surveyed, LacksTurn: !h.pass.hasTurn()}
 	leave := !h.judgedForeignTaint()
 	for volume, r := range h.work.restages {
 		if r.phase == tainting || r.holding() {
@@ -80,6 +80,8 @@ func (h *Healer) steerTaint() {
 	default:
 		h.Holder.Release(h.pass.taint)
 	}
+	h.steerTurn(need)
+	h.tellTaint(need)
 }
 
 func (h *Healer) mayBeHeldByAnother(r *restage) bool {

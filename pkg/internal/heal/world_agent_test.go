@@ -58,7 +58,7 @@ func (w *world) start() {
 	}
 	holder, reporter := hold.New(client, "node", log), report.New(client, "node", log)
 	healer := New(Options{
-		Faults: a, Mounts: a, Repairs: a, Pods: a, Config: config.Fixed(w.cfg), Client: client, Holder: holder, Reporter: reporter, Log: log,
+		Faults: a, Mounts: a, Repairs: a, Pods: a, Config: config.Fixed(w.cfg), Client: client, Holder: holder, Turns: hold.NewTurns(client, hold.Fleet{}, "node", nil, log), Reporter: reporter, Log: log,
 		Node: "node", Parallel: 4, WholeNode: true,
 	})
 	ctx, cancel := context.WithCancel(context.Background())

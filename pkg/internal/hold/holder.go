@@ -96,6 +96,7 @@ func (h *Holder) Run(ctx context.Context) {
 		}
 		if wrote && pods.MayStillCommit(err) {
 			inDoubtUntil = time.Now().Add(lateCommitTime)
+			h.doubt()
 		}
 		busy := h.finish(err, sent)
 		idleRetry = nextIdleRetry(idleRetry, err)
@@ -171,6 +172,13 @@ func (h *Holder) disown(t taint) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	delete(h.state.own, t)
+}
+
+// doubt has the node keep its turn for a while. A later change of the taint ends the doubt, since each write is conditional.
+func (h *Holder) doubt() {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.state.status.InDoubtUntil = time.Now().Add(leaseDuration)
 }
 
 // finish records how an attempt went, and reports whether the taint is on or wanted.

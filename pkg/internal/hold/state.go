@@ -18,6 +18,8 @@ type Status struct {
 	// Lost is when the taint was found gone though it was wanted. Another agent may have seen the work finish first.
 	Lost    time.Time
 	Trouble policy.Trouble
+	// InDoubtUntil is set after a write that failed, and may yet put the taint on.
+	InDoubtUntil time.Time
 	// Attached has the CSI volumes in the Node's status.
 	Attached []fault.Volume
 
@@ -62,6 +64,8 @@ type Need struct {
 	Began, Until time.Time // of the newest work, and of the longest
 	// Looked is when the mounts were last looked at. A taint that has been lost is put back only after another look.
 	Looked time.Time
+	// LacksTurn keeps a taint that is off from being put on.
+	LacksTurn bool
 }
 
 // wish is what the healer wants. The zero wish leaves the taint as it is.
@@ -113,7 +117,7 @@ func (s *state) next(now time.Time) taint {
 	status, want := s.status, s.wish
 	leftOut := func(volume fault.Volume) bool { return !status.taint.mayBeFor(volume) }
 	switch {
-	case want.holds() && !status.On() && want.Looked.Before(status.Lost):
+	case want.holds() && !status.On() && (want.LacksTurn || want.Looked.Before(status.Lost)):
 		return taint{}
 	case want.holds() && (slices.ContainsFunc(want.Volumes, leftOut) || status.written.Before(want.Began) || status.Deadline.Before(want.Until)):
 		return s.valueFor(want.Need, now)

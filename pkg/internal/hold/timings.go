@@ -28,3 +28,18 @@ const (
 	firstIdleRetry = time.Second
 	noRightsPause  = 10 * time.Minute
 )
+
+// Turns.
+const (
+	// A Lease is renewed every renewalPause. No taint is put on with less than two requests' time of it left.
+	leaseDuration = 30 * time.Second
+	renewalPause  = 10 * time.Second
+	turnValidity  = leaseDuration - 2*requestTimeout
+	// A node that waits tries leasesTried Leases at a time, with a pause that doubles between these two.
+	leasesTried                   = 2
+	firstTurnPause, lastTurnPause = 100 * time.Millisecond, 4 * time.Second
+	// The fleet's nodes are counted again after countValidity.
+	countValidity = time.Minute
+	// giveBackTime is for an agent that is stopping.
+	giveBackTime = time.Second
+)

@@ -71,6 +71,7 @@ const (
 	LookingUp    Reason = "LookingUp"
 	Restaging    Reason = "Restaging"
 	Repairing    Reason = "Repairing"
+	AwaitingTurn Reason = "AwaitingTurn"
 
 	NotDead           Reason = "NotDead"
 	HostPath          Reason = "HostPath"
@@ -116,6 +117,7 @@ var reasons = map[Reason]string{
 	LookingUp:    "its volumes or its Job are being looked up",
 	Restaging:    "the volume is about to be staged again",
 	Repairing:    "the volume is being repaired in place",
+	AwaitingTurn: "healing the volume takes a taint, and as many nodes have one as maxHeldNodes allows",
 
 	NotDead:           "the kernel has not ended the connection, so it may recover",
 	HostPath:          "the host has no working mount at the volume's path, so a replacement would get none either",

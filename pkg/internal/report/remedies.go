@@ -14,7 +14,7 @@ const sharedAdvice = " If the driver starts a new daemon once the volume has lef
 func remedy(c policy.Case, node string) string {
 	reason, origin := c.Verdict.Reason, c.Faults[0].Origin
 	switch {
-	case reason == policy.DryRun, reason == policy.Repairing, reason == policy.RemountBackingOff, reason == policy.PlainDirectory:
+	case reason == policy.DryRun, reason == policy.Repairing, reason == policy.AwaitingTurn, reason == policy.RemountBackingOff, reason == policy.PlainDirectory:
 		return ""
 	case reason == policy.HostPath, reason == policy.BareHostPath, c.Faults[0].Kind == fault.HostPath:
 		return hostRemedy(c, node)

@@ -38,6 +38,8 @@ const (
 	ConnectionAborted EventReason = "FuseConnectionAborted"
 	PodRepaired       EventReason = "FuseRepairedInPlace"
 	RepairFailed      EventReason = "FuseRepairFailed"
+	NodeTainted       EventReason = "FuseNodeTainted"
+	NodeUntainted     EventReason = "FuseNodeUntainted"
 )
 
 // Outcome is how an incident ended.
@@ -182,6 +184,16 @@ func (r *Reporter) Ended(c policy.Case, outcome Outcome, took time.Duration, not
 
 // Held counts a hold for one volume.
 func (r *Reporter) Held() { r.Metrics.holds.Inc() }
+
+// Tainted tells the Node why it takes no new pods. The holder has logged that.
+func (r *Reporter) Tainted(volumes []fault.Volume, deadline time.Time) {
+	r.events.add(nodeReference(r.events.node), NodeTainted, false, describeTaint(volumes, deadline))
+}
+
+// Untainted tells the Node that the taint has gone.
+func (r *Reporter) Untainted(after time.Duration) {
+	r.events.add(nodeReference(r.events.node), NodeUntainted, false, fmt.Sprintf("The taint %s was removed after %v.", policy.Taint, after.Round(time.Millisecond)))
+}
 
 // Restage is a hold that has ended with its volume still broken.
 type Restage struct {

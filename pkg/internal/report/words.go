@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
@@ -57,6 +58,15 @@ func whyUnrepaired(c policy.Case) string {
 	default:
 		return fmt.Sprintf(" Pod %s is not repaired in place: %s.", c.Pod.Name, c.Unrepaired)
 	}
+}
+
+func describeTaint(volumes []fault.Volume, deadline time.Time) string {
+	more := ""
+	if len(volumes) > 1 {
+		more = fmt.Sprintf(", along with %d more", len(volumes)-1)
+	}
+	return fmt.Sprintf("The node has the taint %s and takes no new pods, while FUSE volume %.100q of driver %.70q is mounted again%s. The deadline is %s.",
+		policy.Taint, volumes[0].Handle, volumes[0].Driver, more, deadline.UTC().Format(time.RFC3339))
 }
 
 func describeFailure(f Restage, node string) string {

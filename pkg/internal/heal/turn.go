@@ -1,0 +1,53 @@
+package heal
+
+import (
+	"fmt"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// hasTurn wants a turn that is newer than the loss of a taint: the agent that took the taint off may have given the node's Lease back.
+func (p *pass) hasTurn() bool { return p.turn.Granted(p.taint.Lost, p.Now) }
+
+// awaitTurn reports whether maxHeldNodes keeps the node from being tainted now. More work under a taint that is on adds no node.
+func (h *Healer) awaitTurn() (verdict policy.Verdict, shut bool) {
+	p := &h.pass
+	if p.wantsTurn = true; p.taint.On() || p.hasTurn() {
+		return policy.Verdict{}, false
+	}
+	verdict = p.turn.Trouble.Verdict(policy.AwaitingTurn, p.Now)
+	if p.turn.Limit == 0 && verdict.Action == policy.Wait {
+		verdict.Reason = policy.Restaging // the first attempt is under way
+	} else if verdict.Action == policy.Wait {
+		verdict.Detail = fmt.Sprintf("the limit is %d", p.turn.Limit)
+	}
+	return verdict, true
+}
+
+// steerTurn keeps the node's turn from the gate until the taint has gone.
+func (h *Healer) steerTurn(need hold.Need) {
+	p, demand := &h.pass, hold.NoDemand
+	switch {
+	case p.taint.On(), !p.passed(p.taint.InDoubtUntil):
+		demand = hold.Tainted
+	case p.wantsTurn, len(need.Volumes) > 0:
+		demand = hold.ToTaint
+	}
+	h.Turns.Want(demand, p.taint.Lost)
+}
+
+// tellTaint puts the beginning and the end of each taint on the Node's record.
+func (h *Healer) tellTaint(need hold.Need) {
+	taint, told := h.pass.taint, &h.cases.taint
+	switch {
+	case taint.On():
+		if told.since = taint.Since; !told.began && len(need.Volumes) > 0 {
+			told.began = true
+			h.Reporter.Tainted(need.Volumes, taint.Deadline)
+		}
+	case !told.since.IsZero():
+		h.Reporter.Untainted(h.pass.Now.Sub(told.since))
+		*told = toldTaint{}
+	}
+}

@@ -86,6 +86,7 @@ type work struct {
 	aborts    map[uint64]*abort
 	remounts  map[fault.Volume]*remount
 	repairs   map[fault.PodUID]*repair
+	gates     map[fault.PodUID]*readiness
 	seals     seals
 	breaker   breaker
 	// stopping is set once the agent is being uninstalled.
@@ -223,6 +224,7 @@ func (h *Healer) act() {
 	h.liftSeals()
 	h.tell()
 	h.followUp()
+	h.keepGates()
 	h.awaitChanges()
 	h.askQuestions()
 }

@@ -17,6 +17,7 @@ type requests struct {
 	results  chan func()
 	inFlight int
 	removing int // those of them that remove a pod
+	gating   int // and those that write a readiness gate
 }
 
 // start runs do with a deadline, and then done on the healer's goroutine.

@@ -93,6 +93,8 @@ const (
 	renewalPause = 5 * time.Second
 	// A daemon that hangs again within flapTime gets no second Event.
 	flapTime = 5 * time.Minute
+	// A pod leaves its Service once it has been broken for gateDelay. Most are deleted or repaired sooner.
+	gateDelay = time.Second
 	// settleTime is how long a mount must have worked to count.
 	settleTime = time.Second
 	// After arrivalTime with no replacement here, there may be one on another node.

@@ -27,6 +27,7 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		Started:          started(pod),
 		Ready:            slices.ContainsFunc(pod.Status.Conditions, isReady),
 		Finished:         finished(pod),
+		Readiness:        readinessOf(pod),
 		RunsToCompletion: pod.Spec.RestartPolicy != corev1.RestartPolicyAlways,
 		PassesTaint:      slices.ContainsFunc(pod.Spec.Tolerations, toleratesHold) || namesItsNode(pod),
 		MayMount:         slices.ContainsFunc(pod.Spec.Containers, mayMount) || slices.ContainsFunc(pod.Spec.InitContainers, mayMount),

@@ -32,10 +32,11 @@ type Pod struct {
 	Arrived         time.Time // when it was first seen on this node
 
 	// What the pod's status says.
-	Pending  bool
-	Started  bool // a container of its, perhaps an init container, has run
-	Ready    bool
-	Finished bool
+	Pending   bool
+	Started   bool // a container of its, perhaps an init container, has run
+	Ready     bool
+	Finished  bool
+	Readiness Readiness
 
 	// What its spec says.
 	Static           bool

@@ -39,8 +39,8 @@ type eventQueue struct {
 	client  rest.Interface
 	node    string
 	log     *slog.Logger
-	pending chan *corev1.Event
-	retries []retry // the soonest first; only run uses it
+	pending chan entry
+	retries []entry // the soonest first; only run uses it
 	dropped func()
 	latest  atomic.Pointer[time.Time] // when an Event was last added
 }
@@ -60,12 +60,18 @@ func ownerReference(pod *policy.Pod) (corev1.ObjectReference, bool) {
 		o.Kind != "" && !pod.Static
 }
 
+// subject finds the object that an Event is about, when that is sent. The Event is dropped if the result is zero.
+type subject func(context.Context) (corev1.ObjectReference, error)
+
 func (q *eventQueue) add(about corev1.ObjectReference, reason EventReason, warning bool, message string) {
+	q.addFor(func(context.Context) (corev1.ObjectReference, error) { return about, nil }, reason, warning, message)
+}
+
+func (q *eventQueue) addFor(about subject, reason EventReason, warning bool, message string) {
 	now := metav1.Now()
 	event := &corev1.Event{
 		// With the name chosen here, a retry cannot make a second Event.
-		ObjectMeta:          metav1.ObjectMeta{Namespace: cmp.Or(about.Namespace, metav1.NamespaceDefault), Name: fmt.Sprintf("fusewatch.%x%s", now.UnixNano(), rand.String(6))},
-		InvolvedObject:      about,
+		ObjectMeta:          metav1.ObjectMeta{Name: fmt.Sprintf("fusewatch.%x%s", now.UnixNano(), rand.String(6))},
 		Reason:              string(reason),
 		Message:             strings.ToValidUTF8(message[:min(len(message), maxMessage)], ""),
 		Type:                corev1.EventTypeNormal,
@@ -79,15 +85,16 @@ func (q *eventQueue) add(about corev1.ObjectReference, reason EventReason, warni
 	}
 	q.latest.Store(&now.Time)
 	select {
-	case q.pending <- event:
+	case q.pending <- entry{event: event, about: about}:
 	default:
 		q.dropped()
 	}
 }
 
-// retry is an Event that has failed.
-type retry struct {
+// entry is an Event that is yet to be written. pause and at are set once it has failed.
+type entry struct {
 	event *corev1.Event
+	about subject
 	pause time.Duration
 	at    time.Time
 }
@@ -103,9 +110,9 @@ func (q *eventQueue) run(ctx context.Context) {
 			due = time.After(time.Until(q.retries[0].at))
 		}
 		select {
-		case event := <-q.pending:
-			q.awaitLull(event.FirstTimestamp.Time)
-			q.send(sending, retry{event: event})
+		case next := <-q.pending:
+			q.awaitLull(next.event.FirstTimestamp.Time)
+			q.send(sending, next)
 		case <-due:
 			next := q.retries[0]
 			q.retries = q.retries[1:]
@@ -126,9 +133,20 @@ func (q *eventQueue) awaitLull(added time.Time) {
 	}
 }
 
+func (q *eventQueue) write(ctx context.Context, e entry) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
+	defer cancel()
+	about, err := e.about(ctx)
+	if about.Name == "" {
+		return err
+	}
+	e.event.Namespace, e.event.InvolvedObject = cmp.Or(about.Namespace, metav1.NamespaceDefault), about
+	return q.client.Post().Namespace(e.event.Namespace).Resource("events").Body(e.event).Do(ctx).Error()
+}
+
 // send puts a failed Event aside, so that a broken webhook in one namespace holds up no other's.
-func (q *eventQueue) send(ctx context.Context, r retry) {
-	err := q.client.Post().Namespace(r.event.Namespace).Resource("events").Body(r.event).Timeout(requestTimeout).Do(ctx).Error()
+func (q *eventQueue) send(ctx context.Context, r entry) {
+	err := q.write(ctx, r)
 	if err == nil || apierrors.IsAlreadyExists(err) {
 		return
 	}
@@ -141,6 +159,6 @@ func (q *eventQueue) send(ctx context.Context, r retry) {
 	}
 	r.pause = min(max(2*r.pause, firstRetry), lastRetry)
 	r.at = time.Now().Add(r.pause)
-	i, _ := slices.BinarySearchFunc(q.retries, r, func(a, b retry) int { return a.at.Compare(b.at) })
+	i, _ := slices.BinarySearchFunc(q.retries, r, func(a, b entry) int { return a.at.Compare(b.at) })
 	q.retries = slices.Insert(q.retries, i, r)
 }

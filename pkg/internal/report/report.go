@@ -12,6 +12,7 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
@@ -38,6 +39,7 @@ const (
 	ConnectionAborted EventReason = "FuseConnectionAborted"
 	PodRepaired       EventReason = "FuseRepairedInPlace"
 	RepairFailed      EventReason = "FuseRepairFailed"
+	GateFailed        EventReason = "FuseReadinessGateFailed"
 	NodeTainted       EventReason = "FuseNodeTainted"
 	NodeUntainted     EventReason = "FuseNodeUntainted"
 )
@@ -56,16 +58,17 @@ const (
 
 // Reporter does all of the telling. Its methods never block.
 type Reporter struct {
-	Metrics *Metrics
-	log     *slog.Logger
-	events  *eventQueue
+	Metrics   *Metrics
+	Relatives *pods.Relatives
+	log       *slog.Logger
+	events    *eventQueue
 }
 
 // New returns a reporter, whose Events are written while Run runs.
 func New(client rest.Interface, node string, log *slog.Logger) *Reporter {
 	metrics := NewMetrics()
-	return &Reporter{metrics, log, &eventQueue{
-		client: client, node: node, log: log, pending: make(chan *corev1.Event, queueSize), dropped: metrics.eventsDropped.Inc,
+	return &Reporter{metrics, pods.NewRelatives(client), log, &eventQueue{
+		client: client, node: node, log: log, pending: make(chan entry, queueSize), dropped: metrics.eventsDropped.Inc,
 	}}
 }
 
@@ -142,13 +145,13 @@ func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string,
 // Aborted records the end of a hung connection, for the pods that are now to be healed.
 func (r *Reporter) Aborted(hang *policy.Hang) {
 	r.Metrics.aborts.Inc()
-	var pods []*policy.Pod
+	var users []*policy.Pod
 	for _, c := range hang.Cases {
-		pods = append(pods, c.Pod)
+		users = append(users, c.Pod)
 	}
 	message := fmt.Sprintf("A FUSE daemon of driver %.70q had been hung for %v, so its connection was aborted. Writes that it had not finished are lost.",
 		hang.Driver(), time.Since(hang.Noticed).Round(time.Second))
-	r.tellAll(pods, ConnectionAborted, true, message, "device", hang.Device.String())
+	r.tellAll(users, ConnectionAborted, true, message, "device", hang.Device.String())
 }
 
 // Failed records a request that will be tried again.
@@ -157,6 +160,17 @@ func (r *Reporter) Failed(err error, first bool) {
 	if first {
 		r.log.Warn("a request failed; trying again", "error", err)
 	}
+}
+
+// GateFailed reports a readiness gate that cannot be written.
+func (r *Reporter) GateFailed(pod *policy.Pod, want policy.Readiness, trouble policy.Trouble) {
+	effect := "it cannot become Ready"
+	if want == policy.GateFalse {
+		effect = "it stays in its Service with a broken volume"
+	}
+	message := fmt.Sprintf("The condition %s of pod %s cannot be written, so %s: %s. The agent needs to patch pods/status, which the chart grants under readinessGate.enabled.",
+		policy.ReadinessGate, pod.Name, effect, trouble.Error)
+	r.tellAll([]*policy.Pod{pod}, GateFailed, true, message, "pod", pod.String())
 }
 
 // Stuck reports a deleted pod that does not go. teardown is nil if it has nothing left over.
@@ -211,38 +225,53 @@ func (r *Reporter) RestageFailed(failure Restage) {
 }
 
 // MountChanged records a clear or a plug, for the pods whose volume it was.
-func (r *Reporter) MountChanged(change fault.MountChange, pods []*policy.Pod) {
+func (r *Reporter) MountChanged(change fault.MountChange, users []*policy.Pod) {
 	reason, action := MountPlugged, "plugged"
 	if change.Action == fault.Clear {
 		reason, action = MountCleared, "cleared"
 	}
 	r.Metrics.mountActions.WithLabelValues(action).Inc()
-	r.tellAll(pods, reason, change.Action == fault.PlugStaging, describeChange(change), "path", change.Path)
+	r.tellAll(users, reason, change.Action == fault.PlugStaging, describeChange(change), "path", change.Path)
 }
 
+// tell also writes to the claim of each broken volume.
 func (r *Reporter) tell(c policy.Case, reason EventReason, warning bool, message string, more ...any) {
 	r.tellAll([]*policy.Pod{c.Pod}, reason, warning, message, attributes(c, more...)...)
+	told := map[string]bool{}
+	for _, f := range c.Faults {
+		if !told[f.Name] && pods.MayHaveClaim(c.Pod, f.Name) {
+			told[f.Name] = true
+			r.events.addFor(func(ctx context.Context) (corev1.ObjectReference, error) {
+				return r.Relatives.Claim(ctx, c.Pod, f.Name)
+			}, reason, warning, message)
+		}
+	}
 }
 
 // tellAll writes to the pods' owners too, since a pod's own Events are hard to find once it is gone. With no pod, it writes to the Node.
-func (r *Reporter) tellAll(pods []*policy.Pod, reason EventReason, warning bool, message string, logged ...any) {
+func (r *Reporter) tellAll(all []*policy.Pod, reason EventReason, warning bool, message string, logged ...any) {
 	level := slog.LevelInfo
 	if warning {
 		level = slog.LevelWarn
 	}
 	r.log.Log(context.Background(), level, message, append(logged, "event", reason)...)
-	if len(pods) == 0 {
+	if len(all) == 0 {
 		r.events.add(nodeReference(r.events.node), reason, warning, message)
 	}
 	ownerOnly := reason == PodHealed || reason == PodNotHealed || reason == NotSeen
 	told := map[corev1.ObjectReference]bool{}
-	for _, pod := range pods {
+	for _, pod := range all {
 		if !ownerOnly {
 			r.events.add(podReference(pod), reason, warning, message)
 		}
-		if owner, ok := ownerReference(pod); ok && !told[owner] {
-			told[owner] = true
-			r.events.add(owner, reason, warning, message)
+		owner, owned := ownerReference(pod)
+		if !owned || told[owner] {
+			continue
+		}
+		told[owner] = true
+		r.events.add(owner, reason, warning, message)
+		if pods.MayHaveDeployment(pod) {
+			r.events.addFor(func(ctx context.Context) (corev1.ObjectReference, error) { return r.Relatives.Deployment(ctx, pod) }, reason, warning, message)
 		}
 	}
 }

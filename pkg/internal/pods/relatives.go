@@ -1,0 +1,100 @@
+package pods
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/rest"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// relativesMemory is long enough for the Events of one incident to share their look-ups.
+const relativesMemory = time.Minute
+
+// Relatives finds the objects that a person would look at for a pod. A result is zero if there is none, or the agent may not read it.
+type Relatives struct {
+	client rest.Interface
+
+	mu    sync.Mutex
+	known map[string]corev1.ObjectReference // by the path that was read
+	since time.Time
+}
+
+// NewRelatives returns a finder, whose methods may be called at the same time.
+func NewRelatives(client rest.Interface) *Relatives { return &Relatives{client: client} }
+
+func (r *Relatives) find(path string, read func() (corev1.ObjectReference, error)) (corev1.ObjectReference, error) {
+	r.mu.Lock()
+	if time.Since(r.since) > relativesMemory {
+		r.known, r.since = map[string]corev1.ObjectReference{}, time.Now()
+	}
+	found, known := r.known[path]
+	r.mu.Unlock()
+	if known {
+		return found, nil
+	}
+	found, err := read()
+	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
+		return corev1.ObjectReference{}, fmt.Errorf("read %s: %w", path, err)
+	}
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.known[path] = found
+	return found, nil
+}
+
+// MayHaveClaim reports whether the volume that kubelet knows by a name could be one of a pod's claims.
+func MayHaveClaim(pod *policy.Pod, volume string) bool {
+	inline := func(v policy.PodVolume) bool { return v.Claim == "" && v.Source.Name == volume }
+	return len(pod.Claims()) > 0 && volume != "" && len(rest.IsValidPathSegmentName(volume)) == 0 && !slices.ContainsFunc(pod.Volumes, inline)
+}
+
+// Claim returns the claim through which a pod has a PersistentVolume.
+func (r *Relatives) Claim(ctx context.Context, pod *policy.Pod, volume string) (corev1.ObjectReference, error) {
+	if !MayHaveClaim(pod, volume) {
+		return corev1.ObjectReference{}, nil
+	}
+	path := "/api/v1/persistentvolumes/" + volume
+	claim, err := r.find(path, func() (corev1.ObjectReference, error) {
+		var pv corev1.PersistentVolume
+		if err := r.client.Get().AbsPath(path).Do(ctx).Into(&pv); err != nil || pv.Spec.ClaimRef == nil {
+			return corev1.ObjectReference{}, err
+		}
+		ref := pv.Spec.ClaimRef
+		return corev1.ObjectReference{APIVersion: "v1", Kind: "PersistentVolumeClaim", Namespace: ref.Namespace, Name: ref.Name, UID: ref.UID}, nil
+	})
+	if !slices.Contains(pod.Claims(), policy.Claim{Namespace: claim.Namespace, Name: claim.Name}) {
+		return corev1.ObjectReference{}, err
+	}
+	return claim, nil
+}
+
+// MayHaveDeployment goes by the label that a Deployment gives its ReplicaSets' pods.
+func MayHaveDeployment(pod *policy.Pod) bool {
+	return pod.Owner.Kind == "ReplicaSet" && pod.Labels["pod-template-hash"] != "" && len(rest.IsValidPathSegmentName(pod.Owner.Name)) == 0
+}
+
+// Deployment returns the controller of a pod's ReplicaSet. It asks only for the metadata.
+func (r *Relatives) Deployment(ctx context.Context, pod *policy.Pod) (corev1.ObjectReference, error) {
+	path := "/apis/apps/v1/namespaces/" + pod.Namespace + "/replicasets/" + pod.Owner.Name
+	return r.find(path, func() (corev1.ObjectReference, error) {
+		var set metav1.PartialObjectMetadata
+		body, err := r.client.Get().AbsPath(path).SetHeader("Accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1").DoRaw(ctx)
+		if err == nil {
+			err = json.Unmarshal(body, &set)
+		}
+		owner := metav1.GetControllerOfNoCopy(&set)
+		if err != nil || owner == nil {
+			return corev1.ObjectReference{}, err
+		}
+		return corev1.ObjectReference{APIVersion: owner.APIVersion, Kind: owner.Kind, Namespace: pod.Namespace, Name: owner.Name, UID: owner.UID}, nil
+	})
+}

@@ -1,3 +1,5 @@
+//go:build linux
+
 package cli
 
 import (
@@ -44,13 +46,17 @@ func newCheck() *cobra.Command {
 		Short: "Show this machine's FUSE connections, and what the agent would do",
 		Long: `Show this machine's FUSE connections and which triggers work here. It changes
 no pod and no mount, and needs root but no cluster. Where it can reach the API server, it
-also names the pods and says what the agent would do with each.
+also names the pods and says what the agent would do with each. In an agent's pod, it
+gives that agent's own verdicts and triggers.
 
 It exits with 0 if every connection is healthy, 1 if not, and 2 if it could not look.`,
 		Example: `  kubectl -n fusewatch exec POD -- fusewatch check
   sudo fusewatch check --watch -o json`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if cmd.Flags().Changed("config") {
+				c.flags.statusAddress = "" // the question is what that file would do
+			}
 			return c.run(cmd.Context(), cmd.OutOrStdout(), cmd.ErrOrStderr())
 		},
 	}
@@ -69,7 +75,7 @@ func (c *checker) prepare() (err error) {
 		return err
 	}
 	if c.config, c.refused = config.Load(c.flags.config, false); c.refused != nil {
-		c.notes = append(c.notes, "There are no verdicts, since the configuration is refused: "+c.refused.Error()+".")
+		c.notes = append(c.notes, "The configuration is refused: "+c.refused.Error()+".")
 	}
 	profiles := profile.BuiltIn()
 	if c.refused == nil {
@@ -136,9 +142,17 @@ func (c *checker) settled() bool {
 	return c.detector.Health().Started && !snapshot.Surveyed.IsZero() && (c.watch || !slices.ContainsFunc(snapshot.Connections, unprobed))
 }
 
-// collect adds what the cluster knows, if it can be reached in a few seconds.
+// collect adds what the running agent knows, or else the cluster, if either answers in a few seconds.
 func (c *checker) collect(ctx context.Context) *checkResult {
 	result := newCheckResult(c.detector.Snapshot(), c.detector.Health(), c.notes)
+	if address := c.flags.statusAddress; address != "" {
+		agents, err := askOwnAgent(ctx, address)
+		if err == nil {
+			result.adopt(agents)
+			return result
+		}
+		result.Notes = append(result.Notes, "This is what a new agent would see, since the running one gives no answer: "+err.Error()+".")
+	}
 	if err := c.askCluster(ctx, result); err != nil && result.hasPods() {
 		result.Notes = append(result.Notes, "Pods are shown by UID and without a verdict: "+err.Error()+".")
 	}

@@ -1,3 +1,5 @@
+//go:build linux
+
 package cli
 
 import (
@@ -6,13 +8,11 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
-	"unicode/utf8"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/status"
 )
 
 // change is a connection's state, and one line of --watch.
@@ -82,9 +82,7 @@ func (c *checker) follow(ctx context.Context, out io.Writer) error {
 
 func (r *checkResult) print(out io.Writer, format string) error {
 	if format == "json" {
-		encoder := json.NewEncoder(out)
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(r)
+		return printJSON(out, r)
 	}
 	var text strings.Builder
 	r.printConnections(&text)
@@ -95,6 +93,7 @@ func (r *checkResult) print(out io.Writer, format string) error {
 		fmt.Fprintln(&text, "self-test:", printable(r.SelfTest.Error))
 	}
 	printTriggers(&text, r.Triggers)
+	printAgent(&text, r.Agent)
 	for _, note := range r.Notes {
 		fmt.Fprintln(&text, printable(note))
 	}
@@ -106,8 +105,7 @@ func (r *checkResult) printConnections(out io.Writer) {
 	if len(r.Connections) == 0 {
 		fmt.Fprintln(out, "No FUSE mounts.")
 	} else {
-		table := tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)
-		fmt.Fprintln(table, "DEVICE\tSTATE\tDRIVER\tVOLUME\tPODS")
+		rows := [][]string{{"DEVICE", "STATE", "DRIVER", "VOLUME", "PODS"}}
 		for _, c := range r.Connections {
 			var pods []string
 			for _, pod := range c.Pods {
@@ -117,9 +115,9 @@ func (r *checkResult) printConnections(out io.Writer) {
 			if len(volumes) == 0 {
 				volumes = c.Paths
 			}
-			fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\n", c.Device, c.State, printable(cmp.Or(c.Driver, "-")), few(volumes), few(pods))
+			rows = append(rows, []string{c.Device, string(c.State), cmp.Or(c.Driver, "-"), few(volumes), few(pods)})
 		}
-		_ = table.Flush()
+		printTable(out, rows)
 	}
 	for _, c := range r.Connections {
 		if c.State != fault.Healthy {
@@ -150,6 +148,20 @@ func (p podResult) String() string {
 	return p.Namespace + "/" + p.Name
 }
 
+func printAgent(out io.Writer, agent *status.Agent) {
+	if agent == nil {
+		return
+	}
+	state := []string{cmp.Or(agent.NotReady, "ready")}
+	if agent.DryRun {
+		state = append(state, "in dry run")
+	}
+	if agent.ConfigRefused {
+		state = append(state, "on an earlier configuration")
+	}
+	fmt.Fprintln(out, "agent:    ", printable(strings.Join(state, "; ")))
+}
+
 func printTriggers(out io.Writer, triggers []triggerResult) {
 	for _, t := range triggers {
 		if t.Live {
@@ -159,28 +171,4 @@ func printTriggers(out io.Writer, triggers []triggerResult) {
 		}
 	}
 	fmt.Fprintln(out, "scan:      always on")
-}
-
-// few shortens a list for a table's cell.
-func few(list []string) string {
-	const most = 3
-	if len(list) > most {
-		return fmt.Sprintf("%s and %d more", printable(strings.Join(list[:most], ", ")), len(list)-most)
-	}
-	return printable(cmp.Or(strings.Join(list, ", "), "-"))
-}
-
-// printable escapes whatever in text from outside a terminal would act on.
-func printable(text string) string {
-	var out strings.Builder
-	for len(text) > 0 {
-		r, size := utf8.DecodeRuneInString(text)
-		if strconv.IsPrint(r) && r != utf8.RuneError {
-			out.WriteRune(r)
-		} else {
-			out.WriteString(strings.Trim(strconv.Quote(text[:size]), `"`))
-		}
-		text = text[size:]
-	}
-	return out.String()
 }

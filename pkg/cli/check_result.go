@@ -1,3 +1,5 @@
+//go:build linux
+
 package cli
 
 import (
@@ -6,6 +8,7 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/status"
 )
 
 // checkResult is what check prints. Its JSON form is a promise to users.
@@ -16,6 +19,8 @@ type checkResult struct {
 	Triggers []triggerResult `json:"triggers"`
 	SelfTest selfTestResult  `json:"selfTest"`
 	Notes    []string        `json:"notes"`
+	// Agent is set if the verdicts and the triggers are a running agent's.
+	Agent *status.Agent `json:"agent,omitempty"`
 }
 
 type connectionResult struct {
@@ -92,6 +97,25 @@ func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []strin
 	}
 	slices.SortFunc(r.Connections, func(a, b connectionResult) int { return cmp.Compare(a.of.Device, b.of.Device) })
 	return r
+}
+
+// adopt takes what a running agent knows. Only this look has the paths, and the mounts that no pod uses.
+func (r *checkResult) adopt(agents *checkResult) {
+	r.Plain, r.Triggers, r.SelfTest, r.Agent = agents.Plain, agents.Triggers, agents.SelfTest, agents.Agent
+	for _, theirs := range agents.Connections {
+		i := slices.IndexFunc(r.Connections, func(c connectionResult) bool { return c.Device == theirs.Device })
+		if i < 0 {
+			if theirs.State != fault.Healthy {
+				r.Connections = append(r.Connections, theirs)
+			}
+			continue
+		}
+		// This look may have found what the agent's next scan will.
+		ours := &r.Connections[i]
+		if ours.Pods = theirs.Pods; theirs.State != fault.Healthy && ours.State != fault.Dead || theirs.State == ours.State {
+			ours.change = theirs.change
+		}
+	}
 }
 
 func addPod(list []podResult, uid fault.PodUID) []podResult {

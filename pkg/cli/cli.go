@@ -6,20 +6,18 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
+	"path/filepath"
 	"runtime/debug"
 
 	"github.com/spf13/cobra"
-
-	"github.com/fusewatch/fusewatch/pkg/internal/hostmount"
-	"github.com/fusewatch/fusewatch/pkg/internal/probe"
-	"github.com/fusewatch/fusewatch/pkg/internal/quobyte"
 )
 
 // Exit codes.
 const (
 	exitOK     = 0
-	exitFailed = 1 // run could not go on, or check found a connection that is not healthy
-	exitUnable = 2 // the command line is wrong, or check could not look
+	exitFailed = 1 // run could not go on, or another command found something wrong
+	exitUnable = 2 // the command line is wrong, or a command could not look
 )
 
 // exit carries an exit code, and the error to print if there is one.
@@ -51,17 +49,11 @@ func buildVersion() string {
 // done or ctx ends, and returns its exit code. The program must pass all of its
 // arguments: fusewatch starts it again as its helpers.
 func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	var err error
-	switch {
-	case len(args) == 1 && args[0] == probe.HelperCommand:
-		probe.Serve(stdin, stdout)
-	case len(args) == 1 && args[0] == hostmount.HelperCommand:
-		err = hostmount.Serve(ctx, stdin, stdout)
-	case quobyte.Invoked(args):
-		err = runQuobyte(ctx, args, stdout, stderr)
-	default:
+	ran, err := runWithoutCobra(ctx, args, stdin, stdout, stderr)
+	if !ran {
 		root := newRoot()
 		root.SetArgs(append([]string{}, args...))
+		root.SetIn(stdin)
 		root.SetOut(stdout)
 		root.SetErr(stderr)
 		err = root.ExecuteContext(ctx)
@@ -96,6 +88,9 @@ see "fusewatch --role=monitor --help".`,
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
 	})
-	root.AddCommand(newRun(), newCheck(), newRelease())
+	if filepath.Base(os.Args[0]) == "kubectl-fusewatch" {
+		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl fusewatch"}
+	}
+	root.AddCommand(append(nodeCommands(), newStatus(), newValidate(), newRelease())...)
 	return root
 }

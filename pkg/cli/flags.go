@@ -1,3 +1,5 @@
+//go:build linux
+
 package cli
 
 import (
@@ -27,7 +29,7 @@ const defaultKubeletDir = "/var/lib/kubelet"
 type nodeFlags struct {
 	node, kubeconfig, kubeletDir, config string
 	triggers                             []string
-	attach                               string
+	attach, statusAddress                string
 	scanInterval, probeTimeout           time.Duration
 }
 
@@ -36,14 +38,11 @@ func (f *nodeFlags) register(set *pflag.FlagSet) {
 	registerKubeconfig(set, &f.kubeconfig)
 	set.StringVar(&f.kubeletDir, "kubelet-dir", cmp.Or(os.Getenv("FUSEWATCH_KUBELET_DIR"), defaultKubeletDir), "kubelet's root directory (or $FUSEWATCH_KUBELET_DIR)")
 	set.StringVar(&f.config, "config", os.Getenv("FUSEWATCH_CONFIG"), "the optional configuration file (or $FUSEWATCH_CONFIG)")
+	registerStatusAddress(set, &f.statusAddress)
 	set.StringSliceVar(&f.triggers, "triggers", []string{"ebpf", "fanotify"}, `the event triggers to use; "none" leaves only the scan`)
 	set.DurationVar(&f.scanInterval, "scan-interval", 5*time.Second, "the time between scans; healthy daemons are probed at every sixth")
 	set.DurationVar(&f.probeTimeout, "probe-timeout", 5*time.Second, "how long a daemon may take to answer before it counts as hung")
 	set.StringVar(&f.attach, "ebpf-attach", "auto", "how eBPF attaches: fentry, kprobe, kretprobe (which needs no BTF, but names no cause), or auto for each in turn")
-}
-
-func registerKubeconfig(set *pflag.FlagSet, to *string) {
-	set.StringVar(to, "kubeconfig", "", "a kubeconfig file (or $KUBECONFIG); in a pod, its service account is used")
 }
 
 // detection checks the flags. It leaves the kubelet directory to detect.Preflight.
@@ -76,7 +75,7 @@ func (f *nodeFlags) detection(log *slog.Logger) (detect.Options, error) {
 	case f.node != "" && len(validation.IsDNS1123Subdomain(f.node)) > 0:
 		return opts, fmt.Errorf("--node-name %q is not a valid node name; see \"kubectl get nodes\"", f.node)
 	}
-	return opts, nil
+	return opts, checkStatusAddress(f.statusAddress)
 }
 
 // newLogger also takes over client-go's log, which must not be in use yet.

@@ -1,3 +1,5 @@
+//go:build linux
+
 package cli
 
 import (
@@ -39,6 +41,7 @@ func runMonitor(ctx context.Context, flags quobyte.Flags, log *slog.Logger) erro
 	var node nodeFlags
 	node.register(new(pflag.FlagSet)) // for its defaults
 	node.node, node.kubeconfig, node.scanInterval = flags.Node, flags.Kubeconfig, flags.Interval
+	node.statusAddress = ""
 	detection, err := node.detection(log)
 	if err != nil {
 		return err

@@ -1,3 +1,5 @@
+//go:build linux
+
 package cli
 
 import (
@@ -112,6 +114,10 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	if err != nil {
 		return err
 	}
+	statusListener, err := listen(ctx, a.flags.statusAddress)
+	if err != nil {
+		return err
+	}
 	a.detection.Profiles = func() profile.Table { return a.config.Current().DriverSettings }
 	detector, err := detect.New(a.detection)
 	if err != nil {
@@ -134,8 +140,10 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	tasks, serving := errgroup.WithContext(serving)
 	start := func(run func(context.Context)) { tasks.Go(func() error { run(serving); return nil }) }
 	tasks.Go(func() error { return detector.Run(serving) })
+	health := monitoring{detector, source, holder, a.config, a.detection.ScanInterval}
+	tasks.Go(func() error { return serve(serving, listener, newServer(health.routes(reporter.Metrics))) })
 	tasks.Go(func() error {
-		return serve(serving, listener, newServer(monitoring{detector, source, holder, a.config, a.detection.ScanInterval}.routes(reporter.Metrics)))
+		return serve(serving, statusListener, newServer(inquiries{health, node, healer, reporter.Relatives, api.events}.routes()))
 	})
 	start(source.Run)
 	start(reporter.Run)

@@ -1,25 +1,17 @@
 package config
 
 import (
-	"bytes"
-	"context"
 	"errors"
 	"fmt"
 	"io"
-	"log/slog"
 	"os"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-const (
-	maxSize = 1 << 20
-	// A change counts once the file has stayed the same for settleTime.
-	settleTime = 500 * time.Millisecond
-)
+const maxSize = 1 << 20
 
 // Source holds the last good configuration.
 type Source struct {
@@ -74,11 +66,32 @@ func (s *Source) read() ([]byte, error) {
 	if info, err := file.Stat(); err == nil && info.Mode()&os.ModeNamedPipe != 0 {
 		return nil, errors.New("a pipe cannot be read again, so it cannot be reloaded; use a file")
 	}
+	return readLimited(file)
+}
+
+func readLimited(file io.Reader) ([]byte, error) {
 	text, err := io.ReadAll(io.LimitReader(file, maxSize+1))
 	if len(text) > maxSize {
 		return text, errors.New("the file is larger than 1 MiB")
 	}
 	return text, err
+}
+
+// ReadOnce is Load for a file that is not followed, and so may be a pipe. The path - is for stdin.
+func ReadOnce(path string, stdin io.Reader) (*Config, error) {
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		stdin = file
+	}
+	text, err := readLimited(stdin)
+	if err != nil {
+		return nil, err
+	}
+	return Parse(text)
 }
 
 func (s *Source) apply(text []byte) error {
@@ -90,57 +103,4 @@ func (s *Source) apply(text []byte) error {
 	s.text, s.good = text, c
 	s.current.Store(c)
 	return nil
-}
-
-// pause is for a refused file that says dryRun: true. A mistake elsewhere in it must not defeat the pause switch.
-func (s *Source) pause(log *slog.Logger) {
-	if s.Current().DryRun {
-		return
-	}
-	paused := *s.good
-	paused.DryRun = true
-	s.current.Store(&paused)
-	s.changed.Raise()
-	log.Warn("the refused configuration says dryRun: true, so the agent is paused until the file is valid", "path", s.path)
-}
-
-// Follow reloads the file until ctx ends.
-func (s *Source) Follow(ctx context.Context, log *slog.Logger) {
-	if s.path == "" {
-		return
-	}
-	watch := newFileWatch(s.path)
-	defer watch.close()
-	defer context.AfterFunc(ctx, watch.close)()
-	var reported string
-	for previous := s.text; ctx.Err() == nil; {
-		watch.renew()
-		text, err := s.read()
-		// A file that is being rewritten is empty for a moment, which would end a dry run.
-		settled := err != nil || bytes.Equal(text, previous)
-		if err == nil {
-			previous = text
-		}
-		if !settled {
-			wake.Sleep(ctx, settleTime)
-			continue
-		}
-		if paused := s.Current() != s.good; err == nil && (paused || !bytes.Equal(text, s.text)) {
-			if err = s.apply(text); err == nil {
-				log.Info("configuration reloaded", "dryRun", s.Current().DryRun)
-				s.changed.Raise()
-			}
-		}
-		if err != nil && asksForPause(text) {
-			s.pause(log)
-		}
-		s.invalid.Store(err != nil)
-		if err == nil {
-			reported = ""
-		} else if err.Error() != reported {
-			reported = err.Error()
-			log.Error("keeping the last good configuration", "path", s.path, "error", err)
-		}
-		watch.wait(ctx)
-	}
 }

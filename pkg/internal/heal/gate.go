@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
@@ -179,7 +180,7 @@ func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdic
 // tryRemovals asks the API server whether it would remove each pod. A taint would otherwise close the node for nothing.
 func (h *Healer) tryRemovals(all []*policy.Case) (verdict policy.Verdict, shut bool) {
 	for _, c := range all {
-		request := h.requestFor(c)
+		request := pods.RemovalOf(c, h.pass.Config)
 		trial := h.lookups.trials.want(h, c.Pod.Key, func(ctx context.Context) (struct{}, error) {
 			return struct{}{}, request.Try(ctx, h.Client)
 		})

@@ -76,6 +76,7 @@ type Healer struct {
 	cases    cases
 	polls    polls
 	pass     pass
+	asked    chan chan<- []report.Finding
 }
 
 // work is what the state machine remembers from one pass to the next.
@@ -110,6 +111,7 @@ type pass struct {
 func New(opts Options) *Healer {
 	return &Healer{
 		Options:  opts,
+		asked:    make(chan chan<- []report.Finding),
 		requests: requests{results: make(chan func(), opts.Parallel)},
 		work: work{
 			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{},
@@ -145,6 +147,9 @@ func (h *Healer) loop(ctx context.Context, finished func() bool) {
 		case <-h.Holder.Changed():
 		case <-h.Turns.Changed():
 		case <-timer.C:
+		case answer := <-h.asked:
+			answer <- h.findings()
+			continue
 		case result := <-h.requests.results:
 			h.requests.take(result)
 		}

@@ -30,11 +30,6 @@ type removal struct {
 	outdated string
 }
 
-func (h *Healer) requestFor(c *policy.Case) pods.Removal {
-	cfg := h.pass.Config
-	return pods.Removal{Pod: c.Pod, Method: cfg.Method, Grace: policy.Grace(c.Pod, cfg), Mark: c.Job == policy.JobIgnoresDisruption}
-}
-
 // removePods sends the deletions that are due.
 func (h *Healer) removePods(admitted []policy.Work) {
 	for _, w := range admitted {
@@ -72,7 +67,7 @@ func (h *Healer) remove(c *policy.Case) {
 }
 
 func (h *Healer) send(c *policy.Case, r *removal) {
-	request, sent := h.requestFor(c), h.pass.Now
+	request, sent := pods.RemovalOf(c, h.pass.Config), h.pass.Now
 	if r.firstSent.IsZero() {
 		r.firstSent, h.work.removals[c.Pod.Key] = sent, r
 		if len(c.Stagings) == 0 {
@@ -91,8 +86,8 @@ func (h *Healer) send(c *policy.Case, r *removal) {
 		}
 		r.failed()
 		r.trouble = pods.TroubleAfter(r.trouble, err, sent)
-		if apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
-			// The pod has gone, changed or been replaced. The informer will say which.
+		if pods.Outdated(err) {
+			// The informer will say what has become of the pod.
 			r.outdated, r.retryAt = request.Pod.ResourceVersion, time.Now().Add(lastRetry)
 			return
 		}

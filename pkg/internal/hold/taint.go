@@ -76,12 +76,25 @@ func attachedTo(node *corev1.Node) (volumes []fault.Volume) {
 
 // deadline is for a taint that was first seen at some time. No value, or one too far ahead, counts as the longest hold.
 func (t taint) deadline(seen time.Time) time.Time {
-	digits, _, _ := strings.Cut(t.value, ".")
-	seconds, err := strconv.ParseUint(digits, 10, 40)
-	if stated := time.Unix(int64(seconds), 0); err == nil && stated.Before(seen.Add(2*policy.MaxHold)) {
+	if stated := t.stated(); !stated.IsZero() && stated.Before(seen.Add(2*policy.MaxHold)) {
 		return stated
 	}
 	return seen.Add(policy.MaxHold).Truncate(time.Second)
+}
+
+func (t taint) stated() time.Time {
+	digits, _, _ := strings.Cut(t.value, ".")
+	seconds, err := strconv.ParseUint(digits, 10, 36)
+	if err != nil {
+		return time.Time{}
+	}
+	return time.Unix(int64(seconds), 0)
+}
+
+// Stated reports whether a Node has the taint, and the deadline in its value if there is one.
+func Stated(node *corev1.Node) (deadline time.Time, on bool) {
+	t := taintOf(node)
+	return t.stated(), t.on
 }
 
 func getNode(ctx context.Context, client rest.Interface, name string) (*corev1.Node, error) {

@@ -31,6 +31,9 @@ func Refused(err error) bool {
 	}
 }
 
+// Outdated reports whether a pod has gone, changed or been replaced since it was read.
+func Outdated(err error) bool { return apierrors.IsNotFound(err) || apierrors.IsConflict(err) }
+
 // MayStillCommit reports whether a write that failed may have been carried out, or may yet be.
 func MayStillCommit(err error) bool {
 	return err != nil && !utilnet.IsConnectionRefused(err) && (statusOf(err)/100 != 4 || statusOf(err) == http.StatusRequestTimeout)

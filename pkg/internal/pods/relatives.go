@@ -1,9 +1,11 @@
 package pods
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -16,39 +18,51 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// relativesMemory is long enough for the Events of one incident to share their look-ups.
-const relativesMemory = time.Minute
+const (
+	// An answer is kept for long enough that the Events of one incident share it.
+	answerMemory = time.Minute
+	// Events are written in order. So a look-up gets little time, and one that has failed is not repeated at once.
+	relativeTime, failureMemory = 2 * time.Second, 10 * time.Second
+)
 
 // Relatives finds the objects that a person would look at for a pod. A result is zero if there is none, or the agent may not read it.
 type Relatives struct {
 	client rest.Interface
 
 	mu    sync.Mutex
-	known map[string]corev1.ObjectReference // by the path that was read
-	since time.Time
+	known map[string]relative // by the path that was read
+}
+
+type relative struct {
+	corev1.ObjectReference
+	err     error
+	expires time.Time
 }
 
 // NewRelatives returns a finder, whose methods may be called at the same time.
-func NewRelatives(client rest.Interface) *Relatives { return &Relatives{client: client} }
+func NewRelatives(client rest.Interface) *Relatives {
+	return &Relatives{client: client, known: map[string]relative{}}
+}
 
-func (r *Relatives) find(path string, read func() (corev1.ObjectReference, error)) (corev1.ObjectReference, error) {
+func (r *Relatives) find(ctx context.Context, path string, read func(context.Context) (corev1.ObjectReference, error)) (corev1.ObjectReference, error) {
 	r.mu.Lock()
-	if time.Since(r.since) > relativesMemory {
-		r.known, r.since = map[string]corev1.ObjectReference{}, time.Now()
-	}
+	maps.DeleteFunc(r.known, func(_ string, old relative) bool { return time.Now().After(old.expires) })
 	found, known := r.known[path]
 	r.mu.Unlock()
-	if known {
-		return found, nil
+	if known || ctx.Err() != nil {
+		return found.ObjectReference, cmp.Or(found.err, ctx.Err())
 	}
-	found, err := read()
+	ctx, cancel := context.WithTimeout(ctx, relativeTime)
+	defer cancel()
+	reference, err := read(ctx)
+	found = relative{ObjectReference: reference, expires: time.Now().Add(answerMemory)}
 	if err != nil && !apierrors.IsNotFound(err) && !apierrors.IsForbidden(err) {
-		return corev1.ObjectReference{}, fmt.Errorf("read %s: %w", path, err)
+		found = relative{err: fmt.Errorf("read %s: %w", path, err), expires: time.Now().Add(failureMemory)}
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.known[path] = found
-	return found, nil
+	return found.ObjectReference, found.err
 }
 
 // MayHaveClaim reports whether the volume that kubelet knows by a name could be one of a pod's claims.
@@ -63,7 +77,7 @@ func (r *Relatives) Claim(ctx context.Context, pod *policy.Pod, volume string) (
 		return corev1.ObjectReference{}, nil
 	}
 	path := "/api/v1/persistentvolumes/" + volume
-	claim, err := r.find(path, func() (corev1.ObjectReference, error) {
+	claim, err := r.find(ctx, path, func(ctx context.Context) (corev1.ObjectReference, error) {
 		var pv corev1.PersistentVolume
 		if err := r.client.Get().AbsPath(path).Do(ctx).Into(&pv); err != nil || pv.Spec.ClaimRef == nil {
 			return corev1.ObjectReference{}, err
@@ -85,7 +99,7 @@ func MayHaveDeployment(pod *policy.Pod) bool {
 // Deployment returns the controller of a pod's ReplicaSet. It asks only for the metadata.
 func (r *Relatives) Deployment(ctx context.Context, pod *policy.Pod) (corev1.ObjectReference, error) {
 	path := "/apis/apps/v1/namespaces/" + pod.Namespace + "/replicasets/" + pod.Owner.Name
-	return r.find(path, func() (corev1.ObjectReference, error) {
+	return r.find(ctx, path, func(ctx context.Context) (corev1.ObjectReference, error) {
 		var set metav1.PartialObjectMetadata
 		body, err := r.client.Get().AbsPath(path).SetHeader("Accept", "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1").DoRaw(ctx)
 		if err == nil {

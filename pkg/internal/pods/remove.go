@@ -24,6 +24,11 @@ type Removal struct {
 	Mark bool
 }
 
+// RemovalOf returns the request that the configuration calls for.
+func RemovalOf(c *policy.Case, cfg *config.Config) Removal {
+	return Removal{Pod: c.Pod, Method: cfg.Method, Grace: policy.Grace(c.Pod, cfg), Mark: c.Job == policy.JobIgnoresDisruption}
+}
+
 // Send removes the pod only if it is still the one that was decided on. The UID
 // spares a new pod of the same name; the resource version spares one that was
 // annotated, finished or deleted while the informer lagged.

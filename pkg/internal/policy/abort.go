@@ -2,11 +2,9 @@ package policy
 
 import (
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
 // Hang is a connection to abort, and the healing that would follow. None of that may begin while the connection is up.
@@ -119,36 +117,4 @@ func (p *planner) driverRenews(conn *fault.Connection) bool {
 		return pod != nil && pod.Mounter
 	}
 	return len(conn.HostMounts) == 0 && !slices.ContainsFunc(conn.Uses, another) && !slices.ContainsFunc(conn.Holders, isDriver)
-}
-
-// ifDead plans for a node on which a connection has died, and every wait has run out.
-func (p *planner) ifDead(conn *fault.Connection) *planner {
-	snapshot := *p.Snapshot
-	snapshot.Surveyed = p.Now.Add(longAfter)
-	dead := conn.Condition
-	dead.State = fault.Dead
-	snapshot.Faults, snapshot.Stagings = slices.Clone(snapshot.Faults), maps.Clone(snapshot.Stagings)
-	for i, f := range snapshot.Faults {
-		if f.ID == conn.ID {
-			snapshot.Faults[i].Condition = dead
-		}
-	}
-	for _, use := range conn.Uses {
-		s := fault.Staging{Volume: use.Volume, Condition: dead, Pods: append(snapshot.Stagings[use.Volume].Pods, use.Pod)}
-		switch driver := p.Config.DriverSettings.Of(use.Volume.Driver); {
-		case slices.Contains(conn.Staged, use.Volume) && driver.Restores != profile.RestoresDead:
-			s.Supply = fault.DeadShared
-		case driver.KeepsMount():
-			s.Supply, s.DriversOwn = fault.Retained, true
-		default:
-			continue
-		}
-		snapshot.Stagings[use.Volume] = s
-	}
-	situation := p.Situation
-	situation.Snapshot = &snapshot
-	after := newPlanner(situation)
-	after.plan.Claims, after.plan.Jobs = p.plan.Claims, p.plan.Jobs
-	after.decideAll()
-	return after
 }

@@ -29,6 +29,8 @@ type Case struct {
 	Job    JobRule
 	// Stagings are the broken staged volumes that the pod wants. It may be deleted only under a taint.
 	Stagings []fault.Staging
+	// InTheWay has the users of those volumes that cannot be replaced, perhaps the pod itself.
+	InTheWay []Obstacle
 	Verdict  Verdict
 	// Unrepaired says why the pod is not repaired in place, if that is worth saying.
 	Unrepaired string

@@ -3,9 +3,7 @@ package policy
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -26,9 +24,10 @@ func (u *user) working() bool { return !u.broken && !u.waiting && !u.Pod.Termina
 
 // group is volumes that must be restaged together, and their users.
 type group struct {
-	volumes []*StagedVolume
-	users   []*user
-	stage   Stage // Holding or Following if any of the volumes is; otherwise NotBegun
+	volumes   []*StagedVolume
+	users     []*user
+	stage     Stage // Holding or Following if any of the volumes is; otherwise NotBegun
+	obstacles []Obstacle
 }
 
 func (p *planner) planStagedVolumes() {
@@ -187,8 +186,8 @@ func (p *planner) judge(g *group) Verdict {
 			return spare(RestagingOff)
 		}
 	}
-	if obstacles := p.obstacles(g); obstacles != "" {
-		return Verdict{Action: Spare, Reason: UserInTheWay, Detail: obstacles}
+	if g.obstacles = p.findObstacles(g); len(g.obstacles) > 0 {
+		return Verdict{Action: Spare, Reason: UserInTheWay, Detail: describeObstacles(g.obstacles)}
 	}
 	if verdict, wait := p.awaitDriver(g); wait {
 		return verdict
@@ -209,44 +208,6 @@ func (p *planner) goneBy(pod *Pod) time.Time {
 		return pod.Deadline.Add(TeardownTime)
 	}
 	return p.Now.Add(Grace(pod, p.Config) + TeardownTime)
-}
-
-// obstacles names every user that will not let go of the volumes, or is empty.
-func (p *planner) obstacles(g *group) string {
-	podsByWhy := map[string][]string{}
-	for _, u := range g.users {
-		if why := p.obstacle(u, g); why != "" {
-			podsByWhy[why] = append(podsByWhy[why], u.Pod.String())
-		}
-	}
-	var sentences []string
-	for _, why := range slices.Sorted(maps.Keys(podsByWhy)) {
-		format := "pod %s is in the way: %s"
-		if len(podsByWhy[why]) > 1 {
-			format = "pods %s are in the way, each because %s"
-		}
-		sentences = append(sentences, fmt.Sprintf(format, strings.Join(podsByWhy[why], ", "), why))
-	}
-	return strings.Join(sentences, "; ")
-}
-
-func (p *planner) obstacle(u *user, g *group) string {
-	if u.Pod.Terminating() {
-		if g.stage == NotBegun && u.mounted && !p.Now.Before(p.goneBy(u.Pod)) {
-			return reasons[StuckTerminating]
-		}
-		return ""
-	}
-	switch grace := Grace(u.Pod, p.Config); {
-	case u.alone.Action == Spare && u.alone.Reason != DriverDown && u.alone.Reason != APIRefused:
-		return u.alone.String()
-	case u.Pod.PassesTaint:
-		return "it tolerates the taint or names its node, so its replacement would inherit the dead mount"
-	case grace+TeardownTime > MaxHold:
-		return fmt.Sprintf("its grace period of %v is too long to hold the node for; see maxGracePeriod", grace)
-	default:
-		return ""
-	}
 }
 
 // awaitDriver also ends a hold: the taint could keep the driver's own pods off the node.
@@ -302,6 +263,7 @@ func (p *planner) conclude(g *group, verdict Verdict, needed bool) {
 		r.Verdict = verdict
 	}
 	for _, u := range g.users {
+		u.InTheWay = g.obstacles
 		if u.Verdict = u.alone; u.alone.Action == Delete {
 			u.Verdict = verdict
 		}

@@ -106,6 +106,11 @@ const (
 	UserInTheWay Reason = "UserInTheWay"
 	BudgetSpent  Reason = "BudgetSpent"
 	DriverDown   Reason = "DriverDown"
+
+	// Only "fusewatch status" gives these. In Events and metrics, the first two are UserInTheWay.
+	PassesTaint Reason = "PassesTaint"
+	LongGrace   Reason = "LongGrace"
+	NotMounted  Reason = "NotMounted"
 )
 
 var reasons = map[Reason]string{
@@ -152,6 +157,10 @@ var reasons = map[Reason]string{
 	UserInTheWay: "the volume is staged and not all of its users can be replaced",
 	BudgetSpent:  "the volume is staged and the node has been held too long lately",
 	DriverDown:   "its driver is down, so kubelet could neither unmount the volume nor mount it again",
+
+	PassesTaint: "it tolerates the taint or names its node, so its replacement would inherit the dead mount",
+	LongGrace:   "it takes too long to stop for the node to be tainted meanwhile; see maxGracePeriod",
+	NotMounted:  "it replaces a deleted pod, and still has no live mount",
 }
 
 // Reasons lists every reason.

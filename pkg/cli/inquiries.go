@@ -1,0 +1,196 @@
+//go:build linux
+
+package cli
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"os"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/spf13/pflag"
+	"k8s.io/client-go/rest"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/heal"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
+	"github.com/fusewatch/fusewatch/pkg/internal/status"
+	"github.com/fusewatch/fusewatch/pkg/internal/whatif"
+)
+
+const (
+	// checkRoute is for "fusewatch check" in the agent's own pod, and is no promise to anyone else.
+	checkRoute = "/check"
+	// inquiryTime is within the server's time for writing.
+	inquiryTime = 8 * time.Second
+	// A pod is listed without its claim, rather than late.
+	claimsTime = 2 * time.Second
+)
+
+func registerStatusAddress(set *pflag.FlagSet, to *string) {
+	set.StringVar(to, "status-address", os.Getenv(status.AddressVariable),
+		"the loopback address at which the agent answers status and check; empty for nowhere (or $"+status.AddressVariable+")")
+}
+
+// checkStatusAddress keeps pod names from anyone whom the API server has not let into the agent's pod.
+func checkStatusAddress(address string) error {
+	if parsed, err := netip.ParseAddrPort(address); address != "" && (err != nil || !parsed.Addr().IsLoopback()) {
+		return fmt.Errorf("--status-address must be a loopback address such as 127.0.0.1:9868, since the answers name pods; got %q", address)
+	}
+	return nil
+}
+
+// inquiries answers "fusewatch status" and "fusewatch check".
+type inquiries struct {
+	monitoring
+	node      string
+	healer    *heal.Healer
+	relatives *pods.Relatives
+	client    rest.Interface
+}
+
+func (q inquiries) routes() http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET "+string(status.Now), answerWith(q.now))
+	mux.Handle("GET "+string(status.WhatIf), answerWith(q.whatIf))
+	mux.Handle("GET "+checkRoute, answerWith(q.check))
+	return mux
+}
+
+func answerWith[Page any](build func(context.Context) (Page, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		ctx, cancel := context.WithTimeout(r.Context(), inquiryTime)
+		defer cancel()
+		var body []byte
+		page, err := build(ctx)
+		if err == nil {
+			body, err = json.Marshal(page)
+		}
+		if err != nil {
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		w.Header().Set("Content-Length", strconv.Itoa(len(body)))
+		_, _ = w.Write(body)
+	}
+}
+
+func (q inquiries) agent() status.Agent {
+	agent := status.Agent{Version: buildVersion(), DryRun: q.config.Current().DryRun, ConfigRefused: !q.config.Valid()}
+	if err := q.ready(); err != nil {
+		agent.NotReady = err.Error()
+	}
+	return agent
+}
+
+func (q inquiries) now(ctx context.Context) (*status.Report, error) {
+	page := &status.Report{Agent: q.agent(), Node: q.node}
+	findings, err := q.healer.Findings(ctx)
+	ctx, cancel := context.WithTimeout(ctx, claimsTime)
+	defer cancel()
+	blocked := blockedBy(casesOf(findings))
+	for _, f := range findings {
+		if f.Verdict.Reason == policy.Finished || f.Verdict.Reason == policy.Terminating {
+			continue
+		}
+		pod := q.describe(ctx, f.Case, blocked)
+		if pod.NextStep, pod.NeedsPerson = report.NextStep(f, q.node), f.NeedsPerson; !f.Since.IsZero() {
+			pod.Since, pod.AgeSeconds = f.Since.UTC().Truncate(time.Second), int64(time.Since(f.Since).Seconds())
+		}
+		page.Pods = append(page.Pods, pod)
+	}
+	return page, err
+}
+
+func (q inquiries) whatIf(ctx context.Context) (*status.Report, error) {
+	page := &status.Report{Agent: q.agent(), Node: q.node}
+	if page.NotReady != "" {
+		return page, nil
+	}
+	cases, err := whatif.Forecast(ctx, q.client, q.node, policy.Situation{Now: time.Now(), Config: q.config.Current(), Snapshot: q.detector.Snapshot(), Pods: q.pods})
+	judged, blocked := map[fault.PodUID]bool{}, blockedBy(cases)
+	for _, c := range cases {
+		if judged[c.Pod.Key] = true; c.Verdict.NeedsPerson() {
+			pod := q.describe(ctx, c, blocked)
+			pod.State, pod.NextStep, pod.NeedsPerson = "", report.Prevention(c), true
+			pod.Explanation += report.Caveat(c, q.config.Current().DriverSettings)
+			page.Pods = append(page.Pods, pod)
+		}
+	}
+	page.Judged = len(judged)
+	return page, err
+}
+
+func casesOf(findings []report.Finding) (cases []policy.Case) {
+	for _, f := range findings {
+		cases = append(cases, f.Case)
+	}
+	return cases
+}
+
+// blockedBy has, for each pod in the way, the pods that nothing else is wrong with.
+func blockedBy(cases []policy.Case) map[fault.PodUID][]string {
+	blocked := map[fault.PodUID][]string{}
+	for _, c := range cases {
+		isItself := func(o policy.Obstacle) bool { return o.Pod.Key == c.Pod.Key }
+		if !c.Verdict.NeedsPerson() || slices.ContainsFunc(c.InTheWay, isItself) {
+			continue
+		}
+		for _, o := range c.InTheWay {
+			if !slices.Contains(blocked[o.Pod.Key], c.Pod.String()) {
+				blocked[o.Pod.Key] = append(blocked[o.Pod.Key], c.Pod.String())
+			}
+		}
+	}
+	return blocked
+}
+
+func (q inquiries) describe(ctx context.Context, c policy.Case, blocked map[fault.PodUID][]string) status.Pod {
+	verdict := report.OwnVerdict(c)
+	pod := status.Pod{
+		Namespace: c.Pod.Namespace, Name: c.Pod.Name, UID: c.Pod.UID, Node: q.node,
+		Action: verdict.Action, Reason: verdict.Reason, Explanation: verdict.String(), Blocks: slices.Sorted(slices.Values(blocked[c.Pod.Key])),
+	}
+	if len(c.Faults) > 0 {
+		f := c.Faults[0]
+		claim, _ := q.relatives.Claim(ctx, c.Pod, f.Name)
+		pod.Claim, pod.Volume, pod.Driver, pod.State = claim.Name, f.Name, f.Volume.Driver, f.State
+	}
+	return pod
+}
+
+func (q inquiries) check(ctx context.Context) (*checkResult, error) {
+	if !q.pods.Synced() {
+		return nil, q.ready()
+	}
+	findings, err := q.healer.Findings(ctx)
+	result := newCheckResult(q.detector.Snapshot(), q.detector.Health(), nil)
+	result.addPods(q.pods.Get, casesOf(findings))
+	result.Agent = new(q.agent())
+	return result, err
+}
+
+// askOwnAgent returns what the agent in this pod knows.
+func askOwnAgent(ctx context.Context, address string) (*checkResult, error) {
+	ctx, cancel := context.WithTimeout(ctx, inquiryTime)
+	defer cancel()
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+address+checkRoute, nil)
+	if err != nil {
+		return nil, err
+	}
+	response, err := (&http.Transport{DisableKeepAlives: true}).RoundTrip(request)
+	if err != nil {
+		return nil, err
+	}
+	defer response.Body.Close()
+	var result checkResult
+	return &result, status.Decode(response, &result)
+}

@@ -1,0 +1,87 @@
+package policy
+
+import (
+	"maps"
+	"slices"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
+)
+
+// ifDead plans for a node on which a hung connection has died, and every wait has run out.
+func (p *planner) ifDead(conn *fault.Connection) *planner {
+	snapshot := *p.Snapshot
+	snapshot.Surveyed = p.Now.Add(longAfter)
+	dead := conn.Condition
+	dead.State = fault.Dead
+	snapshot.Faults, snapshot.Stagings = slices.Clone(snapshot.Faults), maps.Clone(snapshot.Stagings)
+	for i, f := range snapshot.Faults {
+		if f.ID == conn.ID {
+			snapshot.Faults[i].Condition = dead
+		}
+	}
+	p.breakStagings(snapshot.Stagings, conn, dead)
+	situation := p.Situation
+	situation.Snapshot = &snapshot
+	after := newPlanner(situation)
+	after.plan.Claims, after.plan.Jobs = p.plan.Claims, p.plan.Jobs
+	after.decideAll()
+	return after
+}
+
+// breakStagings adds the volumes that a connection's death would break for new pods too. It assumes that nothing unmounts the dead mount.
+func (s Situation) breakStagings(stagings map[fault.Volume]fault.Staging, conn *fault.Connection, dead fault.Condition) {
+	for _, use := range conn.Uses {
+		staging := fault.Staging{Volume: use.Volume, Condition: dead, Pods: append(stagings[use.Volume].Pods, use.Pod)}
+		switch driver := s.Config.DriverSettings.Of(use.Volume.Driver); {
+		case slices.Contains(conn.Staged, use.Volume) && driver.Restores != profile.RestoresDead:
+			staging.Supply = fault.DeadShared
+		case driver.KeepsMount():
+			staging.Supply, staging.DriversOwn = fault.Retained, true
+		default:
+			continue
+		}
+		stagings[use.Volume] = staging
+	}
+}
+
+// PlanDeathOf is the plan for a node on which only one connection is dead. It assumes that every wait has run out,
+// that the driver is up and has repaired nothing, and that the host has started its own daemon again.
+func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
+	dead := *conn
+	dead.Condition = fault.Condition{ID: conn.ID, Device: conn.Device, State: fault.Dead, Began: s.Now, Noticed: s.Now.Add(-longAfter)}
+	snapshot := &fault.Snapshot{
+		Connections: []*fault.Connection{&dead}, Stagings: map[fault.Volume]fault.Staging{}, HostMounts: map[string]fault.State{}, Drivers: map[string]fault.Driver{},
+		Surveyed: s.Now, SeesContainers: s.Snapshot.SeesContainers,
+	}
+	for _, point := range conn.HostMounts {
+		snapshot.HostMounts[point] = fault.Healthy
+	}
+	for _, use := range slices.Concat(conn.Uses, s.hostPathUses(conn)) {
+		snapshot.Faults = append(snapshot.Faults, fault.Fault{Use: use, Condition: dead.Condition, Where: fault.OnHost, Supply: fault.Fresh, HostPoints: conn.HostMounts})
+		snapshot.Drivers[use.Volume.Driver] = fault.Driver{State: fault.DriverUp, Endpoint: "assumed"}
+	}
+	// A sidecar's connection is no mount that the driver keeps.
+	ofAnother := func(use fault.Use) bool { return use.Pod != conn.Uses[0].Pod }
+	if len(conn.Staged)+len(conn.HostMounts) > 0 || slices.ContainsFunc(conn.Uses, ofAnother) {
+		s.breakStagings(snapshot.Stagings, conn, dead.Condition)
+	}
+	s.Snapshot = snapshot
+	return s.Plan()
+}
+
+// hostPathUses names, for each pod that has a connection from the host, the first hostPath volume that lies in it.
+func (s Situation) hostPathUses(conn *fault.Connection) (uses []fault.Use) {
+	inIt := func(v PodVolume) bool {
+		consumes := func(mount VolumeMount) bool { return mount.Propagation != ToHost }
+		return pointAbove(v.Source.HostPath, conn.HostMounts) != "" && slices.ContainsFunc(v.Mounts, consumes)
+	}
+	for _, key := range conn.HostUsers {
+		if pod := s.Pods.Get(key); pod != nil {
+			if i := slices.IndexFunc(pod.Volumes, inIt); i >= 0 {
+				uses = append(uses, fault.Use{Pod: key, Kind: fault.HostPath, Name: pod.Volumes[i].Source.Name})
+			}
+		}
+	}
+	return uses
+}

@@ -1,0 +1,92 @@
+// Package status asks every node's agent what is broken, through the API server, and puts the answers together.
+// Its JSON is a promise to users, and passes between releases: add fields, and change none.
+package status
+
+import (
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// AddressVariable is set in an agent's container to the loopback address at which the agent serves the routes.
+const AddressVariable = "FUSEWATCH_STATUS_ADDRESS"
+
+// Route is a question for an agent.
+type Route string
+
+// The routes. Each is answered with a Report.
+const (
+	Now    Route = "/status"
+	WhatIf Route = "/what-if"
+)
+
+// Agent is the state of one agent.
+type Agent struct {
+	Version       string `json:"version"`
+	DryRun        bool   `json:"dryRun"`
+	ConfigRefused bool   `json:"configRefused"`
+	// NotReady says why the agent may miss a broken pod.
+	NotReady string `json:"notReady,omitempty"`
+}
+
+// Report is one agent's answer.
+type Report struct {
+	Agent
+	Node string `json:"node"`
+	Pods []Pod  `json:"pods"`
+	// Judged counts the pods that WhatIf has looked at.
+	Judged int `json:"judged,omitempty"`
+}
+
+// Pod is one that is broken or, for WhatIf, one that could not be healed.
+type Pod struct {
+	Namespace string `json:"namespace"`
+	Name      string `json:"name"`
+	UID       string `json:"uid"`
+	Node      string `json:"node"`
+
+	Claim  string      `json:"claim,omitempty"`
+	Volume string      `json:"volume,omitempty"`
+	Driver string      `json:"driver,omitempty"`
+	State  fault.State `json:"state,omitempty"`
+	Since  time.Time   `json:"since,omitzero"`
+	// AgeSeconds is by the node's clock alone.
+	AgeSeconds int64 `json:"ageSeconds"`
+
+	Action      policy.Action `json:"action"`
+	Reason      policy.Reason `json:"reason"`
+	Explanation string        `json:"explanation"`
+	NextStep    string        `json:"nextStep"`
+	NeedsPerson bool          `json:"needsPerson"`
+	// Blocks has the pods that cannot be healed because of this one, as NAMESPACE/NAME.
+	Blocks []string `json:"blocks,omitempty"`
+}
+
+// Cluster is what "fusewatch status" prints.
+type Cluster struct {
+	Pods         []Pod         `json:"pods"`
+	TaintedNodes []TaintedNode `json:"taintedNodes"`
+	SilentNodes  []SilentNode  `json:"silentNodes"`
+	// DryRunNodes and ConfigRefusedNodes are among those that have answered.
+	DryRunNodes        []string `json:"dryRunNodes"`
+	ConfigRefusedNodes []string `json:"configRefusedNodes"`
+	Nodes              int      `json:"nodes"`
+	Answered           int      `json:"answered"`
+	Judged             int      `json:"judged,omitempty"`
+}
+
+// TaintedNode has the agents' taint. Deadline is zero if the taint's value has none.
+type TaintedNode struct {
+	Name     string    `json:"name"`
+	Deadline time.Time `json:"deadline,omitzero"`
+}
+
+// SilentNode may have broken pods that are not listed.
+type SilentNode struct {
+	Name   string `json:"name"`
+	Reason string `json:"reason"`
+}
+
+// AllWell reports whether every node has answered, and has nothing to show.
+func (c *Cluster) AllWell() bool { return len(c.Pods)+len(c.TaintedNodes)+len(c.SilentNodes) == 0 }

@@ -24,9 +24,10 @@ generate:
 	go generate .
 	hack/render.sh >deploy/install.yaml
 
+TARGETS = linux-amd64 linux-arm64 darwin-amd64 darwin-arm64
 dist:
 	rm -rf dist
-	for arch in amd64 arm64; do GOOS=linux GOARCH=$$arch $(build) -o dist/fusewatch-linux-$$arch ./cmd/fusewatch || exit; done
+	for target in $(TARGETS); do GOOS=$${target%-*} GOARCH=$${target#*-} $(build) -o dist/fusewatch-$$target ./cmd/fusewatch || exit; done
 	hack/dist.sh $(VERSION)
 
 demo: images
@@ -63,6 +64,8 @@ test-guest: PARALLEL = 2
 test-guest: guests
 	$(rig) -exec $(sandbox) ./test/guest
 
+# Each target compiles client-go once more, so one of the two for macOS has to do.
+test-image: TARGETS = linux-amd64 linux-arm64 darwin-arm64
 test-image: images dist
 	$(rig) -exec '$(sandbox) --docker' ./test/image
 

@@ -6,6 +6,21 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+# GKE admits a pod of this priority class only to a namespace that has a quota for the class.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  namespace: fusewatch
+  name: fusewatch
+  labels:
+    app.kubernetes.io/name: fusewatch
+    app.kubernetes.io/instance: "fusewatch"
+spec:
+  hard: {pods: 1M}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical]}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -39,6 +54,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
@@ -52,6 +68,30 @@ metadata:
     app.kubernetes.io/name: fusewatch
     app.kubernetes.io/instance: "fusewatch"
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: fusewatch}
+subjects:
+  - {kind: ServiceAccount, name: fusewatch, namespace: fusewatch}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: fusewatch
+  name: fusewatch
+  labels:
+    app.kubernetes.io/name: fusewatch
+    app.kubernetes.io/instance: "fusewatch"
+rules:
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [fusewatch], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: fusewatch
+  name: fusewatch
+  labels:
+    app.kubernetes.io/name: fusewatch
+    app.kubernetes.io/instance: "fusewatch"
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: fusewatch}
 subjects:
   - {kind: ServiceAccount, name: fusewatch, namespace: fusewatch}
 ---
@@ -89,6 +129,19 @@ spec:
         - operator: Exists
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+            - matchExpressions:
+              - key: eks.amazonaws.com/compute-type
+                operator: NotIn
+                values:
+                - fargate
+              - key: type
+                operator: NotIn
+                values:
+                - virtual-kubelet
       containers:
         - name: fusewatch
           image: "fusewatch:0.1.0"
@@ -98,11 +151,14 @@ spec:
             - --triggers=ebpf,fanotify
             - --scan-interval=5s
             - --log-level=info
+          # Settings that an earlier image does not know are variables: it would refuse a flag.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: FUSEWATCH_KUBELET_DIR, value: "/var/lib/kubelet"}
             - {name: FUSEWATCH_CONFIG, value: /etc/fusewatch/config.yaml}
+            - {name: FUSEWATCH_DAEMONSET, value: fusewatch/fusewatch}
+            - {name: FUSEWATCH_STATUS_ADDRESS, value: "127.0.0.1:9868"}
           ports:
             - {name: metrics, containerPort: 9867}
           readinessProbe:
@@ -176,6 +232,38 @@ spec:
         oldObject.spec.?taints.orValue([]).filter(t, t.key != 'fusewatch.io/restaging')
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: fusewatch-leases
+  labels:
+    app.kubernetes.io/name: fusewatch
+    app.kubernetes.io/instance: "fusewatch"
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE, UPDATE, DELETE]}
+  matchConditions:
+    - name: from-an-agent
+      expression: request.userInfo.username == 'system:serviceaccount:fusewatch:fusewatch'
+  variables:
+    - name: home
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: lease
+      expression: "request.operation == 'DELETE' ? oldObject : object"
+  validations:
+    - message: a fusewatch agent may write only the Leases of maxHeldNodes, for its own node and for 30 s
+      expression: >-
+        variables.lease.metadata.name.startsWith('fusewatch-turn-') &&
+        variables.home != '' && variables.lease.spec.?holderIdentity.orValue('') == variables.home &&
+        variables.lease.spec.?leaseDurationSeconds.orValue(0) == 30 && has(variables.lease.spec.renewTime)
+    - message: a fusewatch agent may take another node's Lease only once that has expired
+      expression: >-
+        request.operation != 'UPDATE' || oldObject.spec.?holderIdentity.orValue('') in ['', variables.home] || !has(oldObject.spec.renewTime) ||
+        timestamp(object.spec.renewTime) - timestamp(oldObject.spec.renewTime) >= duration('30s') ||
+        timestamp(oldObject.spec.renewTime) - timestamp(object.spec.renewTime) >= duration('30s')
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: fusewatch
@@ -184,4 +272,15 @@ metadata:
     app.kubernetes.io/instance: "fusewatch"
 spec:
   policyName: fusewatch
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: fusewatch-leases
+  labels:
+    app.kubernetes.io/name: fusewatch
+    app.kubernetes.io/instance: "fusewatch"
+spec:
+  policyName: fusewatch-leases
   validationActions: [Deny]

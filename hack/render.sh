@@ -10,5 +10,4 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 YAML
-helm template fusewatch "$root/deploy/chart" --namespace fusewatch --no-hooks \
-	--api-versions admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy | grep -v -e '^# Source:' -e '^$'
+helm template fusewatch "$root/deploy/chart" --namespace fusewatch --no-hooks | grep -v -e '^# Source:' -e '^ *$'

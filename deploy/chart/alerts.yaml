@@ -8,6 +8,17 @@ groups:
         annotations:
           summary: "fusewatch on {{ $labels.instance }} would miss a dead FUSE mount"
           runbook: docs/monitoring.md#fusewatchblind
+      - alert: FusewatchAgentMissing
+        # The first part needs kube-state-metrics. The second fires if there is no agent on any node.
+        expr: >-
+          group by (instance) (label_replace(kube_node_info{os_image!~"Windows.*", node!~"fargate-.*"}, "instance", "$1", "node", "(.*)"))
+          unless on (instance) up{job="fusewatch"}
+          or absent(up{job="fusewatch"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ or $labels.instance "The cluster" }} has no fusewatch agent'
+          runbook: docs/monitoring.md#fusewatchagentmissing
       - alert: FusewatchNeedsPerson
         expr: fusewatch_pods_needing_person > 0
         for: 2m

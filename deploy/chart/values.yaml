@@ -34,8 +34,27 @@ tolerations:
   - operator: Exists
 nodeSelector:
   kubernetes.io/os: linux
+# These nodes never start a DaemonSet's pod.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+            - {key: type, operator: NotIn, values: [virtual-kubelet]}
 priorityClassName: system-node-critical
 podAnnotations: {}
+
+# Lets agents patch pods' status. Without it, a pod that declares the gate fusewatch.io/mounts-ready may never be Ready.
+readinessGate:
+  enabled: true
+
+# GKE needs a quota for a system priority class. It limits nothing.
+resourceQuota:
+  enabled: true
+
+# Grants the privileged SCC. Helm detects OpenShift by itself, except in "helm template".
+openShift: false
 
 # Confines each agent to its own node. It is left out on clusters before 1.30.
 admissionPolicy:

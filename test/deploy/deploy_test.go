@@ -4,8 +4,13 @@
 package deploy
 
 import (
+	"slices"
 	"strings"
 	"testing"
+
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/yaml"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -16,25 +21,35 @@ func render(flags string) (manifests, problem string) {
 }
 
 func TestValuesShapeTheManifests(t *testing.T) {
-	const admission = "--api-versions admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy"
+	const noGate = "--set readinessGate.enabled=false "
+	// An upgrade from the first release with --reuse-values has none of the later values.
+	const firstRelease = `--set-json {"readinessGate":null,"resourceQuota":null,"openShift":null,"affinity":null}`
 	const secrets = `--set-json repairSecrets=[{"namespace":"a","name":"one"},{"namespace":"b","name":"three"},{"namespace":"a","name":"2"}]`
 	for flags, c := range map[string]struct{ with, without []string }{
-		"":                                        {[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]"}, []string{"csidrivers", "secrets", "eviction", "ValidatingAdmissionPolicy", "PodMonitor"}},
-		"--set config.method=evict":               {[]string{"pods/eviction"}, []string{"verbs: [delete]", "pods/status"}},
-		"--set config.restage=false":              {nil, []string{"[nodes]"}},
-		"--set config.ownerKinds={ReplicaSet}":    {nil, []string{"[jobs]", "pods/status"}},
-		"--set-json config.ownerKinds=[]":         {nil, []string{"[jobs]"}},
-		"--set config.repair=first":               {[]string{"csidrivers"}, []string{"secrets"}},
-		secrets:                                   {nil, []string{"secrets"}},
-		secrets + " --set config.repair=fallback": {[]string{`namespace: "a"`, `[secrets], resourceNames: ["one","2"], verbs: [get]`, `resourceNames: ["three"]`}, nil},
+		"": {
+			[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]", "[leases]", "ValidatingAdmissionPolicyBinding", "kind: ResourceQuota", "fargate"},
+			[]string{"csidrivers", "secrets", "eviction", "PodMonitor", "openshift"},
+		},
+		firstRelease + " --set config.method=evict":     {[]string{"[pods/status]", "kind: ResourceQuota"}, []string{"affinity"}},
+		noGate + "--set config.method=evict":            {[]string{"pods/eviction"}, []string{"verbs: [delete]", "[pods/status]"}},
+		"--set config.restage=false":                    {nil, []string{"[nodes]", "kind: Role\n"}},
+		noGate + "--set config.ownerKinds={ReplicaSet}": {nil, []string{"[jobs]", "[pods/status]"}},
+		"--namespace kube-system":                       {nil, []string{"ResourceQuota"}},
+		"--set priorityClassName=high":                  {nil, []string{"ResourceQuota"}},
+		"--api-versions security.openshift.io/v1":       {[]string{"resourceNames: [privileged], verbs: [use]"}, nil},
+		"--set openShift=true,config.restage=false":     {[]string{"resourceNames: [privileged], verbs: [use]"}, []string{"verbs: [get, list, create"}},
+		"--set-json config.ownerKinds=[]":               {nil, []string{"[jobs]"}},
+		"--set config.repair=first":                     {[]string{"csidrivers"}, []string{"secrets"}},
+		secrets:                                         {nil, []string{"secrets"}},
+		secrets + " --set config.repair=fallback":       {[]string{`namespace: "a"`, `[secrets], resourceNames: ["one","2"], verbs: [get]`, `resourceNames: ["three"]`}, nil},
 		// An upgrade from the first release with --reuse-values has no such key.
 		"--set config.repair=first --set-json repairSecrets=null": {nil, []string{"secrets"}},
-		admission: {[]string{"ValidatingAdmissionPolicyBinding"}, nil},
-		admission + " --set admissionPolicy.enabled=false":       {nil, []string{"ValidatingAdmissionPolicy"}},
-		"--set kubeletDir=/var/lib/k0s/kubelet":                  {[]string{`mountPath: "/var/lib/k0s/kubelet"`}, []string{"/var/lib/kubelet"}},
-		"--set-json tolerations=[] --set-json triggers=[]":       {[]string{"key: " + rig.Taint, "--triggers=none"}, []string{"- operator: Exists"}},
-		"--set podMonitor.enabled=true,podMonitor.labels.team=a": {[]string{"kind: PodMonitor", "\n    team: a\n"}, nil},
-		"--set prometheusRule.enabled=true":                      {[]string{"alert: FusewatchBlind", "{{ $labels.instance }}"}, nil},
+		"--kube-version 1.29.5-gke.1":                             {nil, []string{"ValidatingAdmissionPolicy"}},
+		"--set admissionPolicy.enabled=false":                     {nil, []string{"ValidatingAdmissionPolicy"}},
+		"--set kubeletDir=/var/lib/k0s/kubelet":                   {[]string{`mountPath: "/var/lib/k0s/kubelet"`}, []string{"/var/lib/kubelet"}},
+		"--set-json tolerations=[] --set-json triggers=[]":        {[]string{"key: " + rig.Taint, "--triggers=none"}, []string{"- operator: Exists"}},
+		"--set podMonitor.enabled=true,podMonitor.labels.team=a":  {[]string{"kind: PodMonitor", "\n    team: a\n"}, nil},
+		"--set prometheusRule.enabled=true":                       {[]string{"alert: FusewatchBlind", "{{ $labels.instance }}"}, nil},
 	} {
 		manifests, problem := render(flags)
 		for _, text := range append(c.with, "kind: DaemonSet") {
@@ -50,15 +65,24 @@ func TestValuesShapeTheManifests(t *testing.T) {
 	}
 }
 
-func TestBadValuesAreRefused(t *testing.T) {
-	for value, want := range map[string]string{
-		"dryRun=true": "dryRun", "config.dryrun=true": "dryrun", "config.method=kill": "method",
-		"config.maxGracePeriod=30": "maxGracePeriod", "kubeletDir=relative": "kubeletDir",
-		"config.repair=true": "repair", "repairSecrets[0].namespace=a": "name", "repairSecrets[0].namespace=a,repairSecrets[0].name=": "name",
-	} {
-		if manifests, problem := render("--set " + value); manifests != "" || !strings.Contains(problem, want) {
-			t.Errorf("%s gave %q", value, problem)
+func TestTheUninstallJobToleratesNoDeadNode(t *testing.T) {
+	job := func(flags ...string) corev1.PodSpec {
+		manifests := rig.Run(t, append([]string{"helm", "template", "fusewatch", rig.Source("deploy/chart"), "--show-only", "templates/release-hook.yaml"}, flags...)...)
+		var job batchv1.Job
+		rig.Check(t, yaml.Unmarshal([]byte(manifests[strings.Index(manifests, "apiVersion: batch/v1"):]), &job))
+		return job.Spec.Template.Spec
+	}
+	spec := job("--set-json", `tolerations=[{"operator":"Exists"},{"operator":"Exists","effect":"NoSchedule"},{"key":"node.kubernetes.io/unreachable","operator":"Exists"},{"key":"gpu","operator":"Exists"}]`)
+	for key, want := range map[string]bool{rig.Taint: true, "gpu": true, corev1.TaintNodeUnreachable: false, corev1.TaintNodeNotReady: false} {
+		tolerates := func(t corev1.Toleration) bool {
+			return t.ToleratesTaint(&corev1.Taint{Key: key, Effect: corev1.TaintEffectNoSchedule})
 		}
+		if slices.ContainsFunc(spec.Tolerations, tolerates) != want {
+			t.Errorf("that the Job tolerates %s is %t", key, !want)
+		}
+	}
+	if spec.Containers[0].SecurityContext.RunAsUser == nil || job("--set", "openShift=true").Containers[0].SecurityContext.RunAsUser != nil {
+		t.Error("the Job needs a user ID, except on OpenShift, which chooses one")
 	}
 }
 

@@ -5,6 +5,7 @@ package image
 
 import (
 	"debug/elf"
+	"debug/macho"
 	"path/filepath"
 	"reflect"
 	"strings"
@@ -53,12 +54,16 @@ func TestTheReleaseFiles(t *testing.T) {
 	rig.Run(t, "sh", "-c", `cd "$1" && sha256sum --check SHA256SUMS`, "sh", rig.Source("dist"))
 	for arch, machine := range map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64} {
 		config, files := released(t, arch)
-		rig.Run(t, "cmp", files+config.Entrypoint[0], only(t, "*-"+arch))
+		rig.Run(t, "cmp", files+config.Entrypoint[0], only(t, "*-linux-"+arch))
 		binary := must(elf.Open(files + config.Entrypoint[0]))
 		if binary.Machine != machine || binary.Section(".interp") != nil {
 			t.Errorf("the %s binary is for %v, or not static", arch, binary.Machine)
 		}
 		rig.Check(t, binary.Close())
+	}
+	forMacOS := must(macho.Open(only(t, "*-darwin-arm64")))
+	if rig.Check(t, forMacOS.Close()); forMacOS.Cpu != macho.CpuArm64 {
+		t.Errorf("the binary for macOS is for %v", forMacOS.Cpu)
 	}
 	if manifests := rig.Run(t, "helm", "template", "fusewatch", only(t, "*.tgz")); !strings.Contains(manifests, "kind: DaemonSet") {
 		t.Errorf("the packaged chart gave:\n%s", manifests)

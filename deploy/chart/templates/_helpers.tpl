@@ -19,19 +19,33 @@ image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .
 imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{- end }}
 
-{{/* Where the chart's pods may run. They must get past a hold. */}}
+{{/* It is empty, and so false, on other clusters. */}}
+{{- define "fusewatch.onOpenShift" -}}
+{{- if or .Values.openShift (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}true{{ end }}
+{{- end }}
+
+{{/* Where the chart's pods may run, apart from their tolerations. */}}
 {{- define "fusewatch.placement" -}}
-tolerations:
-  - {key: fusewatch.io/restaging, operator: Exists}
-  {{- with .Values.tolerations }}
-  {{- toYaml . | nindent 2 }}
-  {{- end }}
 {{- with .Values.nodeSelector }}
 nodeSelector:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with .Values.affinity }}
+affinity:
   {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- with .Values.imagePullSecrets }}
 imagePullSecrets:
   {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- end }}
+
+{{/* The beginning of each admission policy: it is about the agents alone, and knows each one's node. */}}
+{{- define "fusewatch.agentsOnly" -}}
+matchConditions:
+  - name: from-an-agent
+    expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "fusewatch.name" . }}'
+variables:
+  - name: home
+    expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
 {{- end }}

@@ -1,4 +1,6 @@
-{{- if and .Values.admissionPolicy.enabled (.Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy") -}}
+{{- /* Plain "helm template" knows a version, but lists no such API. */ -}}
+{{- $served := or (.Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy") (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) -}}
+{{- if and .Values.admissionPolicy.enabled $served -}}
 # RBAC cannot say "only on its own node". A pod's token names its node, so admission can.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -10,12 +12,7 @@ spec:
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [DELETE]}
       - {apiGroups: [""], apiVersions: [v1], resources: [pods/status, nodes], operations: [UPDATE]}
-  matchConditions:
-    - name: from-an-agent
-      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:{{ include "fusewatch.name" . }}'
-  variables:
-    - name: home
-      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+  {{- include "fusewatch.agentsOnly" . | nindent 2 }}
     - name: isNode
       expression: request.resource.resource == 'nodes'
     - name: taints
@@ -42,10 +39,40 @@ spec:
         oldObject.spec.?taints.orValue([]).filter(t, t.key != 'fusewatch.io/restaging')
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: {{ include "fusewatch.name" . }}-leases
+  labels:
+    {{- include "fusewatch.labels" . | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [coordination.k8s.io], apiVersions: [v1], resources: [leases], operations: [CREATE, UPDATE, DELETE]}
+  {{- include "fusewatch.agentsOnly" . | nindent 2 }}
+    - name: lease
+      expression: "request.operation == 'DELETE' ? oldObject : object"
+  validations:
+    - message: a fusewatch agent may write only the Leases of maxHeldNodes, for its own node and for 30 s
+      expression: >-
+        variables.lease.metadata.name.startsWith('{{ include "fusewatch.name" . }}-turn-') &&
+        variables.home != '' && variables.lease.spec.?holderIdentity.orValue('') == variables.home &&
+        variables.lease.spec.?leaseDurationSeconds.orValue(0) == 30 && has(variables.lease.spec.renewTime)
+    - message: a fusewatch agent may take another node's Lease only once that has expired
+      expression: >-
+        request.operation != 'UPDATE' || oldObject.spec.?holderIdentity.orValue('') in ['', variables.home] || !has(oldObject.spec.renewTime) ||
+        timestamp(object.spec.renewTime) - timestamp(oldObject.spec.renewTime) >= duration('30s') ||
+        timestamp(oldObject.spec.renewTime) - timestamp(object.spec.renewTime) >= duration('30s')
+{{- range $suffix := list "" "-leases" }}
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  {{- include "fusewatch.metadata" . | nindent 2 }}
+  name: {{ include "fusewatch.name" $ }}{{ $suffix }}
+  labels:
+    {{- include "fusewatch.labels" $ | nindent 4 }}
 spec:
-  policyName: {{ include "fusewatch.name" . }}
+  policyName: {{ include "fusewatch.name" $ }}{{ $suffix }}
   validationActions: [Deny]
+{{- end }}
 {{- end }}

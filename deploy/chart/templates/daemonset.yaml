@@ -1,3 +1,4 @@
+{{- include "fusewatch.checkValues" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -37,7 +38,12 @@ spec:
       {{- with .Values.priorityClassName }}
       priorityClassName: {{ . | quote }}
       {{- end }}
-      {{- include "fusewatch.placement" . | nindent 6 }}
+      tolerations:
+        - {key: fusewatch.io/restaging, operator: Exists}
+        {{- with .Values.tolerations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      {{- include "fusewatch.placement" . | trim | nindent 6 }}
       containers:
         - name: fusewatch
           {{- include "fusewatch.image" . | nindent 10 }}
@@ -46,11 +52,14 @@ spec:
             - --triggers={{ join "," .Values.triggers | default "none" }}
             - --scan-interval={{ .Values.scanInterval }}
             - --log-level={{ .Values.logLevel | default "info" }}
+          # Settings that an earlier image does not know are variables: it would refuse a flag.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: FUSEWATCH_KUBELET_DIR, value: {{ .Values.kubeletDir | quote }}}
             - {name: FUSEWATCH_CONFIG, value: /etc/fusewatch/config.yaml}
+            - {name: FUSEWATCH_DAEMONSET, value: {{ .Release.Namespace }}/{{ include "fusewatch.name" . }}}
+            - {name: FUSEWATCH_STATUS_ADDRESS, value: "127.0.0.1:9868"}
           ports:
             - {name: metrics, containerPort: 9867}
           readinessProbe:

@@ -1,6 +1,8 @@
 {{- $config := .Values.config -}}
 {{- $evict := eq (dig "method" "delete" $config) "evict" -}}
 {{- $kinds := dig "ownerKinds" (list "Job") $config -}}
+{{- $jobs := or (has "Job" $kinds) (has "Job.batch" $kinds) -}}
+{{- $restage := dig "restage" true $config -}}
 {{- $repair := ne (dig "repair" "never" $config) "never" -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -16,18 +18,19 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [persistentvolumeclaims, persistentvolumes], verbs: [get]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
   {{- if $evict }}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   {{- else }}
   - {apiGroups: [""], resources: [pods], verbs: [delete]}
   {{- end }}
-  {{- if or (has "Job" $kinds) (has "Job.batch" $kinds) }}
+  {{- if $jobs }}
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
-  {{- if not $evict }}
+  {{- end }}
+  {{- if or (and $jobs (not $evict)) (dig "readinessGate" "enabled" true .Values.AsMap) }}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   {{- end }}
-  {{- end }}
-  {{- if dig "restage" true $config }}
+  {{- if $restage }}
   - {apiGroups: [""], resources: [nodes], verbs: [get, watch, patch]}
   {{- end }}
   {{- if $repair }}
@@ -42,6 +45,31 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "fusewatch.name" . }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "fusewatch.name" . }}, namespace: {{ .Release.Namespace }}}
+{{- if or $restage (include "fusewatch.onOpenShift" .) }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  namespace: {{ .Release.Namespace }}
+  {{- include "fusewatch.metadata" . | nindent 2 }}
+rules:
+  {{- if $restage }}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, update, delete]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ include "fusewatch.name" . }}], verbs: [get]}
+  {{- end }}
+  {{- if include "fusewatch.onOpenShift" . }}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  namespace: {{ .Release.Namespace }}
+  {{- include "fusewatch.metadata" . | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ include "fusewatch.name" . }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "fusewatch.name" . }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- $secrets := dict }}
 {{- range ternary (.Values.repairSecrets | default list) list $repair }}
 {{- $_ := set $secrets .namespace (append (get $secrets .namespace | default list) .name) }}

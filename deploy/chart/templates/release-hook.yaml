@@ -46,14 +46,28 @@ spec:
     spec:
       serviceAccountName: {{ $name }}
       restartPolicy: OnFailure
-      {{- include "fusewatch.placement" . | nindent 6 }}
+      # A toleration with no key would let the Job land on a node that is unreachable.
+      tolerations:
+        - {key: fusewatch.io/restaging, operator: Exists}
+        - {key: node.kubernetes.io/unschedulable, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
+        {{- range .Values.tolerations }}
+        {{- if and .key (not (regexMatch "^node(\\.cloudprovider)?\\.kubernetes\\.io/" .key)) }}
+        - {{ toJson . }}
+        {{- end }}
+        {{- end }}
+      {{- include "fusewatch.placement" . | trim | nindent 6 }}
       containers:
         - name: release
           {{- include "fusewatch.image" . | nindent 10 }}
           args: [release]
           securityContext:
             runAsNonRoot: true
+            {{- if not (include "fusewatch.onOpenShift" .) }}
             runAsUser: 65534
+            {{- end }}
+            seccompProfile: {type: RuntimeDefault}
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}

@@ -61,3 +61,21 @@ tests:
       - expr: count by (instance) (ALERTS{alertname="FusewatchRestageFailed", alertstate="firing"})
         eval_time: 30m
         exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'kube_node_info{instance="exporter", node="bad", os_image="Debian"}', values: 1x15}
+      - {series: 'kube_node_info{instance="exporter", node="fine", os_image="Debian"}', values: 1x15}
+      - {series: 'kube_node_info{instance="exporter", node="new", os_image="Debian"}', values: _x10 1x5}
+      - {series: 'kube_node_info{instance="exporter", node="other", os_image="Windows Server"}', values: 1x15}
+      - {series: 'up{job="fusewatch", instance="fine"}', values: 1x15}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchAgentMissing", alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x15}
+    promql_expr_test:
+      - expr: count(ALERTS{alertname="FusewatchAgentMissing", alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{labels: '{}', value: 1}]

@@ -85,7 +85,7 @@ soak: checked guests images
 
 bench: guests images
 	go build -o $(cache)/bin/bench ./test/bench
-	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst idle
+	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst idle status
 	$(sandbox) --docker bench kind
 
 rig:

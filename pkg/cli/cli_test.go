@@ -39,6 +39,18 @@ func TestTheCommandLine(t *testing.T) {
 		{"check --triggers=none,ebpf", exitUnable, "--triggers"},
 		{"check --scan-interval=0", exitUnable, "--scan-interval"},
 		{"check --ebpf-attach=fexit", exitUnable, "--ebpf-attach"},
+		{"run --node-name=n --status-address=:9868", exitUnable, "loopback"},
+		{"run --node-name=n --daemonset=fusewatch", exitUnable, "NAMESPACE/NAME"},
+		{"status -o yaml", exitUnable, "--output"},
+		{"status -n Team", exitUnable, "--namespace"},
+		{"status -l a=b=c", exitUnable, "--selector"},
+		{"status --kubeconfig=/nowhere", exitUnable, "/nowhere"},
+		{"validate", exitUnable, "one file"},
+		{"validate /nowhere", exitUnable, "/nowhere"},
+		{"validate .", exitUnable, "is a directory"},
+		{"validate /dev/null", exitOK, "is valid"},
+		{"validate /dev/zero", exitFailed, "larger than 1 MiB"},
+		{"validate ../../deploy/chart/values.yaml", exitFailed, `line 1: key "image": unknown key`},
 		{"check -o \x1b[2J", exitUnable, `\x1b[2J`},
 	} {
 		var out strings.Builder

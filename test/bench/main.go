@@ -23,7 +23,7 @@ func main() {
 	parts := []struct {
 		name string
 		run  func(rig.T)
-	}{{"verdict", verdict}, {"guest", guest}, {"deletion", deletion}, {"burst", burst}, {"idle", idle}, {"kind", inKind}}
+	}{{"verdict", verdict}, {"guest", guest}, {"deletion", deletion}, {"burst", burst}, {"idle", idle}, {"status", status}, {"kind", inKind}}
 	rig.Main(func(t rig.T) {
 		for _, part := range parts {
 			if slices.Contains(flag.Args(), part.name) {

@@ -73,6 +73,12 @@ func TestRepairInPlace(t *testing.T) {
 func reinstall(t *testing.T, more ...string) {
 	t.Helper()
 	cluster.Install(t, slices.Concat(values, more, []string{"podAnnotations.release=" + rig.Unique("next")})...)
+	awaitOnlyNewAgents(t)
+}
+
+func awaitOnlyNewAgents(t *testing.T) {
+	t.Helper()
+	cluster.AwaitRollout(t, "fusewatch", "fusewatch")
 	rig.Eventually(t, "the old agents to go", func() bool {
 		return len(rig.Get[corev1.PodList](t, cluster.API, rig.In("fusewatch", "pods")).Items) == len(cluster.Nodes)
 	})

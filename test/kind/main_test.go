@@ -17,9 +17,9 @@ import (
 
 var cluster *rig.Kind
 
-// With the scan at an hour, only a trigger can heal.
+// With the scan at an hour, only a trigger can heal. Scenarios on the two nodes must not wait for each other's taints.
 var values = []string{
-	"scanInterval=1h", "config.abortHungAfter=10s", "config.hostPaths={" + listedFolder + ",/var/lib/lxcfs}",
+	"scanInterval=1h", "config.maxHeldNodes=100%", "config.abortHungAfter=10s", "config.hostPaths={" + listedFolder + ",/var/lib/lxcfs}",
 	`config.driverSettings.repairing\.fixture\.test.wait=20s`,
 	`config.driverSettings.linking\.fixture\.test.holdUntil=lastUser`, `config.driverSettings.linking\.fixture\.test.restores=missing`,
 }

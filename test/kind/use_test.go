@@ -20,8 +20,7 @@ func TestAnAgentsTokenIsConfinedToItsNode(t *testing.T) {
 	s := cluster.NewScene(t, cluster.Nodes[0])
 	home, away := "/api/v1/nodes/"+s.Node, "/api/v1/nodes/"+cluster.Nodes[1]
 	near, far := rig.PathOf(s.Deployment(1).AwaitWorking(nil)[0].Pod), rig.PathOf(s.Deployment(1, rig.On(cluster.Nodes[1])).AwaitWorking(nil)[0].Pod)
-	token := s.Exec(t, s.Node, fmt.Sprintf("cat /var/lib/kubelet/pods/%s/volumes/kubernetes.io~projected/*/token", s.Agent(t, s.Node).UID))
-	agent := rig.Connect(t, rig.WriteKubeconfig(t, s.Host, token))
+	agent := agentsClient(s)
 	taint := func(key, effect string) string {
 		return fmt.Sprintf(`{"spec":{"taints":[{"key":%q,"effect":%q}]}}`, key, effect)
 	}
@@ -46,11 +45,24 @@ func TestAnAgentsTokenIsConfinedToItsNode(t *testing.T) {
 		{http.MethodPatch, home, `{"metadata":{"labels":{"role":"other"}}}`, false},
 		{http.MethodGet, rig.In(s.Namespace, "secrets"), "", false},
 	} {
-		status, answer, err := agent.Request(c.method, c.path+"?dryRun=All", c.body)
-		rig.Check(t, err)
-		if refused := status == http.StatusForbidden || strings.Contains(string(answer), "a fusewatch agent may"); refused == c.allowed || c.allowed && status != http.StatusOK {
-			t.Errorf("%s %s %s: %d %.300s", c.method, c.path, c.body, status, answer)
-		}
+		wantConfinement(t, agent, c.method, c.path, c.body, c.allowed)
+	}
+}
+
+// agentsClient has the token of the scene's agent.
+func agentsClient(s *rig.Scene) *rig.API {
+	s.T.Helper()
+	token := s.Exec(s.T, s.Node, fmt.Sprintf("cat /var/lib/kubelet/pods/%s/volumes/kubernetes.io~projected/*/token", s.Agent(s.T, s.Node).UID))
+	return rig.Connect(s.T, rig.WriteKubeconfig(s.T, s.Host, token))
+}
+
+// wantConfinement sends a request as a trial.
+func wantConfinement[Body any](t *testing.T, agent *rig.API, method, path string, body Body, allowed bool) {
+	t.Helper()
+	status, answer, err := agent.Request(method, path+"?dryRun=All", body)
+	rig.Check(t, err)
+	if refused := status == http.StatusForbidden || strings.Contains(string(answer), "a fusewatch agent may"); refused == allowed || allowed && status/100 != 2 {
+		t.Errorf("%s %s %v: %d %.300s", method, path, body, status, answer)
 	}
 }
 

@@ -38,7 +38,7 @@ const kubeadmPatch = `kind: ClusterConfiguration
 controllerManager: {extraArgs: {leader-elect: "false", pvclaimbinder-sync-period: 1s}}
 scheduler: {extraArgs: {leader-elect: "false"}}
 apiServer:
-  extraArgs: {audit-policy-file: /fixture/audit.yaml, audit-log-path: /fixture/audit.log}
+  extraArgs: {audit-policy-file: /fixture/audit.yaml, audit-log-path: /fixture/audit.log, admission-control-config-file: /fixture/admission.yaml}
   extraVolumes: [{name: fixture, hostPath: /fixture, mountPath: /fixture}]`
 
 const auditPolicy = `apiVersion: audit.k8s.io/v1
@@ -53,6 +53,7 @@ func StartKind(t T, nodes int) *Kind {
 	k := &Kind{Shared: TempDir(t)}
 	Write(t, k.Shared+"/audit.yaml", auditPolicy)
 	Write(t, k.Shared+"/audit.log", "")
+	Write(t, k.Shared+"/admission.yaml", gkesRule)
 	Run(t, "cp", Cache("bin", "fixture"), Cache("fusewatch.tar"), Cache("fixture.tar"), k.Shared)
 	config := &v1alpha4.Cluster{KubeadmConfigPatches: []string{kubeadmPatch, "{kind: InitConfiguration, skipPhases: [preflight, addon/coredns]}"}}
 	for i := range nodes {
@@ -81,6 +82,7 @@ func StartKind(t T, nodes int) *Kind {
 		t.Fatalf("%v", err)
 	}
 	k.API = Connect(t, dir+"/kubeconfig")
+	k.AdmitCriticalPods(t, "kube-system")
 	for _, node := range Get[corev1.NodeList](t, k.API, "/api/v1/nodes").Items {
 		k.Nodes = append(k.Nodes, node.Name)
 		for _, archive := range []string{"fusewatch", "fixture"} {

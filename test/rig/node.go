@@ -64,6 +64,21 @@ func Annotated(action string) PodOption {
 // Unowned is the PodOption for a pod with no owner.
 func Unowned(p *corev1.Pod) { p.OwnerReferences = nil }
 
+const gate = "fusewatch.io/mounts-ready"
+
+// Gated is the PodOption for a pod that declares the agent's readiness gate.
+func Gated(p *corev1.Pod) { p.Spec.ReadinessGates = []corev1.PodReadinessGate{{ConditionType: gate}} }
+
+// GateOf returns the status of that condition, or nothing.
+func GateOf(pod *corev1.Pod) corev1.ConditionStatus {
+	for _, condition := range pod.Status.Conditions {
+		if condition.Type == gate {
+			return condition.Status
+		}
+	}
+	return ""
+}
+
 // Grace sets the grace period.
 func Grace(seconds int64) PodOption {
 	return func(p *corev1.Pod) { p.Spec.TerminationGracePeriodSeconds = &seconds }

@@ -1,0 +1,194 @@
+//go:build rig
+
+package node
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// member is a node of a fleet, whose agent can be asked.
+type member struct {
+	*scene
+	agent   *rig.Agent
+	address string
+	// flags select the fleet among the other tests' nodes.
+	flags []string
+}
+
+func (s *scene) startIn(fleet *rig.Fleet, flags ...string) *member {
+	s.t.Helper()
+	m := &member{scene: s, address: rig.FreeAddress(), flags: []string{"--agent-namespace", fleet.Namespace, "-l", fleet.Selector()}}
+	fleet.Join(s.Name)
+	fleet.AddAgentPod(s.Name, m.address)
+	m.agent = s.start(append(flags, neverScan, "--status-address", m.address)...)
+	return m
+}
+
+func (m *member) status(flags ...string) *rig.Status {
+	m.t.Helper()
+	return api.Status(m.t, slices.Concat(m.flags, flags)...)
+}
+
+func wantRow(t *testing.T, status *rig.Status, pod *corev1.Pod, reason, nextStep string, blocks ...*corev1.Pod) {
+	t.Helper()
+	row, blocked := status.Pod(pod.Name), []string{}
+	for _, other := range blocks {
+		blocked = append(blocked, other.Namespace+"/"+other.Name)
+	}
+	if slices.Sort(blocked); row.Reason != reason || !strings.Contains(row.NextStep, nextStep) || !slices.Equal(row.Blocks, blocked) {
+		t.Errorf("pod %s has %+v, want %s, %q and %v", pod.Name, row, reason, nextStep, blocked)
+	}
+}
+
+func TestStatusListsBrokenPodsTaintsAndSilence(t *testing.T) {
+	t.Parallel()
+	fleet := rig.NewFleet(t, api, 5)
+	blocked, holding, stopped, crashed, empty := alone(t).startIn(fleet), alone(t).startIn(fleet), alone(t).startIn(fleet), alone(t).startIn(fleet), alone(t)
+	v, held := blocked.stage(1), holding.stage(1)
+	bare := v.user(rig.Unowned)
+	if well := blocked.status(); well.ExitCode != 0 || well.Answered != 4 {
+		t.Fatalf("with all well, status gave %+v", well)
+	}
+
+	v.daemon.Kill()
+	held.daemon.Kill()
+	blocked.spared(v.pods[0], "UserInTheWay")
+	holding.AwaitDeleted(held.pods...)
+	fleet.Join(empty.Name)
+	crashed.agent.Stop()
+	stopped.agent.Pause()
+	defer stopped.agent.Signal(syscall.SIGCONT)
+	status := blocked.status("--timeout=5s")
+	wantRow(t, status, bare, "NoOwner", "set config.repair=fallback; or delete the pod", v.pods[0])
+	wantRow(t, status, v.pods[0], "UserInTheWay", "for "+blocked.Namespace+"/"+bare.Name+", delete the pod")
+	if row := status.Pod(bare.Name); row.Claim != v.name || row.Node != blocked.Name || !row.NeedsPerson || len(status.Pods) != 2 || status.ExitCode != 1 {
+		t.Errorf("status gave %+v", status)
+	}
+	contains(t, fmt.Sprint(status.TaintedNodes), holding.Name)
+	contains(t, fmt.Sprint(status.SilentNodes), stopped.Name+" its agent has not answered within 5s", empty.Name+" it has no agent pod", crashed.Name+" its agent gave no answer", "connection refused")
+
+	table, _, _ := rig.StatusText(t, api.Kubeconfig, append(blocked.flags, "--node", blocked.Name)...)
+	contains(t, table, "NEXT STEP", bare.Name, v.name, "2 broken pods. 1 of 1 node answered.")
+	if filtered := blocked.status("--node", blocked.Name, "-n", holding.Namespace); len(filtered.Pods) > 0 || filtered.ExitCode != 0 {
+		t.Errorf("another namespace has %+v", filtered)
+	}
+	if blind := blocked.status("--node", empty.Name); blind.ExitCode != 2 {
+		t.Errorf("with no answer at all, status gave %+v", blind)
+	}
+}
+
+func TestPodNamesNeedTheAPIServersPermission(t *testing.T) {
+	fleet := rig.NewFleet(t, api, 1)
+	m := newScene(t).startIn(fleet)
+	pod := m.Pod(rig.Unowned)
+	m.Serve(pod).Kill()
+	m.spared(pod, "NoOwner")
+	for _, route := range []string{"/status", "/what-if", "/check", "/metrics"} {
+		if _, body := m.agent.Get(route); strings.Contains(body, pod.Name) {
+			t.Errorf("the open port names the pod at %s", route)
+		}
+	}
+	m.Kubectl(t, "-n", fleet.Namespace, "create", "serviceaccount", "viewer")
+	m.Kubectl(t, "create", "clusterrole", fleet.Namespace, "--verb=list", "--resource=nodes,pods")
+	m.Kubectl(t, "create", "clusterrolebinding", fleet.Namespace, "--clusterrole", fleet.Namespace, "--serviceaccount", fleet.Namespace+":viewer")
+	viewer := rig.WriteKubeconfig(t, api.Host, m.Kubectl(t, "-n", fleet.Namespace, "create", "token", "viewer"))
+	if stdout, stderr, code := rig.StatusText(t, viewer, m.flags...); stdout != "" || code != 2 || !strings.Contains(stderr, "right to port-forward") {
+		t.Errorf("without the right, status exited with %d and printed %s%s", code, stdout, stderr)
+	}
+	m.Kubectl(t, "-n", fleet.Namespace, "create", "role", "ask", "--verb=get,create", "--resource=pods/portforward")
+	m.Kubectl(t, "-n", fleet.Namespace, "create", "rolebinding", "ask", "--role=ask", "--serviceaccount", fleet.Namespace+":viewer")
+	rig.Eventually(t, "the documented rights to do", func() bool {
+		stdout, _, _ := rig.StatusText(t, viewer, m.flags...)
+		return strings.Contains(stdout, pod.Name)
+	})
+}
+
+func TestWhatIfChangesNothingAndAgreesWithTheDeath(t *testing.T) {
+	s := newScene(t)
+	free, blocked, direct := s.stage(1), s.stageAnother(1), s.Pod()
+	tolerant, slow, bare := blocked.user(toleratesAll), blocked.user(rig.Grace(300)), s.Pod(rig.Unowned)
+	s.Serve(direct)
+	daemons := []*rig.Daemon{blocked.daemon, s.Serve(bare)}
+	host := rig.Serve(t, nil, rig.TempDir(t))
+	onHost := s.Pod(rig.With(rig.HostPath(host.Path), rig.At("/host")))
+	s.StartContainer(onHost, host.Path, "/host")
+	m := s.startIn(rig.NewFleet(t, api, 1), s.configFlag("dryRun: true"))
+	m.agent.AwaitConnections(5, "healthy")
+
+	forecast := m.status("--what-if")
+	wantRow(t, forecast, tolerant, "PassesTaint", "toleration", blocked.pods[0])
+	wantRow(t, forecast, slow, "LongGrace", "maxGracePeriod", blocked.pods[0])
+	wantRow(t, forecast, blocked.pods[0], "UserInTheWay", tolerant.Name)
+	wantRow(t, forecast, bare, "NoOwner", "set config.repair=fallback; or run it under a Deployment")
+	wantRow(t, forecast, onHost, "HostPathNotListed", "config.hostPaths")
+	if len(forecast.Pods) != 5 || forecast.ExitCode != 1 || forecast.Pod(slow.Name).Claim != blocked.name {
+		t.Errorf("the forecast is %+v", forecast)
+	}
+	if writes := s.proxy.Requests.Where(func(r rig.Request) bool { return r.Method != http.MethodGet && !r.Trial }); len(writes) > 0 {
+		t.Errorf("the agent sent %v", writes)
+	}
+
+	for _, daemon := range append(daemons, free.daemon) {
+		daemon.Kill()
+	}
+	s.AwaitEvent(t, s.Namespace, free.pods[0].UID, "FuseDryRun")
+	s.spared(slow, "UserInTheWay")
+	status := m.status()
+	wantRow(t, status, free.pods[0], "DryRun", "set config.dryRun=false")
+	for _, pod := range []*corev1.Pod{tolerant, slow, blocked.pods[0], bare} {
+		if got, want := status.Pod(pod.Name).Reason, forecast.Pod(pod.Name).Reason; got != want {
+			t.Errorf("pod %s is %s, and was forecast as %s", pod.Name, got, want)
+		}
+	}
+}
+
+func TestWhatIfFindsWhatTheAPIServerWouldRefuse(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	protected, beside, bare := v.User(), v.User(), s.StartVolume(false).User(rig.Unowned)
+	m := s.startIn(rig.NewFleet(t, api, 1), s.configFlag(""))
+	m.agent.AwaitConnections(2, "healthy")
+	deletesProtected := func(r rig.Request) bool { return r.Removes() && r.Names(rig.PathOf(protected.Pod)) }
+	s.proxy.Fail(deletesProtected, rig.Refusal(http.StatusBadRequest))
+	forecast := m.status("--what-if")
+	wantRow(t, forecast, protected.Pod, "APIRefused", "webhook", beside.Pod)
+	contains(t, forecast.Pod(protected.Name).Explanation, "policy.test")
+
+	s.configFlag("repair: fallback")
+	m.agent.Await("configuration reloaded")
+	if forecast = m.status("--what-if"); forecast.ExitCode != 0 {
+		t.Errorf("with repair, the forecast is %+v", forecast)
+	}
+	s.proxy.Fail(func(r rig.Request) bool { return strings.Contains(r.Path, "csidrivers") }, rig.Refusal(http.StatusForbidden))
+	wantRow(t, m.status("--what-if"), bare.Pod, "NoOwner", "not repaired in place: the agent may not get csidrivers")
+	if v.Calls() != "" {
+		t.Errorf("the driver has had %s", v.Calls())
+	}
+}
+
+func TestCheckGivesTheRunningAgentsVerdicts(t *testing.T) {
+	s, other, fleet := newScene(t), alone(t), rig.NewFleet(t, api, 2)
+	other.taintUntil(time.Now().Add(2 * time.Minute))
+	giveTurn(t, fleet, other.Name, time.Now())
+	v, m := s.stage(1), s.startIn(fleet, fleet.Flag())
+	v.daemon.Kill()
+	m.agent.AwaitMetric(1, "fusewatch_pods_affected", "AwaitingTurn")
+	check := func() string {
+		output, _, _ := rig.Try("", "env", "FUSEWATCH_STATUS_ADDRESS="+m.address, "fusewatch", "check", "--kubelet-dir", s.Dir, "--kubeconfig", api.Kubeconfig, "--node-name", s.Name)
+		return output
+	}
+	// A new agent would know nothing of the wait.
+	contains(t, check(), v.pods[0].Name+": wait, as healing the volume takes a taint", "agent:     ready")
+	m.agent.Stop()
+	contains(t, check(), v.pods[0].Name, "what a new agent would see")
+}

@@ -40,7 +40,7 @@ func ratio(c rig.Comparison, percentile int) float64 {
 	return float64(c.Agent.Percentile(percentile)) / float64(c.Floor.Percentile(percentile))
 }
 
-// row prints one line of the Markdown table in docs/performance.md.
+// row prints one line of the Markdown table in docs/performance.md, and then its target.
 func row(what, beside string, c rig.Comparison, target string, met bool) {
 	fmt.Printf("| %s | %s / %s | %s | %s / %s | %.3g / %.3g | %s: %s |\n", what,
 		ms(c.Agent.Percentile(50)), ms(c.Agent.Percentile(99)), beside, ms(c.Floor.Percentile(50)), ms(c.Floor.Percentile(99)),

@@ -167,3 +167,37 @@ func TestARemountWaitsForItsTurnToo(t *testing.T) {
 	s.AwaitEvent(t, s.Namespace, user.UID, "FuseRepairedInPlace")
 	rig.Eventually(t, "the Lease to go", func() bool { return len(leasesOf(t, fleet)) == 0 })
 }
+
+func TestANodeThatCannotBeTaintedGivesItsTurnBack(t *testing.T) {
+	s, other, fleet := newScene(t), alone(t), rig.NewFleet(t, api, 2)
+	refused, next := s.stage(1), other.stage(1)
+	s.proxy.Fail(s.writesNode, rig.Refusal(http.StatusBadRequest))
+	s.start(neverScan, fleet.Flag())
+	other.start(neverScan, fleet.Flag())
+	refused.daemon.Kill()
+	s.spared(refused.pods[0], "APIRefused")
+	next.daemon.Kill()
+	other.AwaitDeleted(next.pods...)
+}
+
+func TestWhatChangesDuringTheWaitStillKeepsTheTaintOff(t *testing.T) {
+	t.Parallel()
+	for name, refused := range map[string]func(rig.Request) bool{
+		"the deletion is refused": rig.Request.Removes,
+		"the rights are lost":     func(r rig.Request) bool { return strings.Contains(r.Path, "/leases") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s, other, fleet := newScene(t), alone(t), rig.NewFleet(t, api, 2)
+			other.taintUntil(time.Now().Add(time.Minute))
+			giveTurn(t, fleet, other.Name, time.Now().Add(-time.Minute))
+			v, agent, holds := s.stage(1), s.start(neverScan, fleet.Flag()), rig.WatchHolds(t, api, s.Name)
+			v.daemon.Kill()
+			s.awaitsTurn(agent, v)
+			s.proxy.Fail(refused, rig.Refusal(http.StatusForbidden))
+			other.Kubectl(t, "taint", "node", other.Name, rig.Taint+"-")
+			if s.spared(v.pods[0], "APIRefused"); len(holds.All()) > 0 {
+				t.Error("the node was tainted")
+			}
+		})
+	}
+}

@@ -50,6 +50,9 @@ func (s *Source) Current() *Config { return s.current.Load() }
 // Changed is signalled after Current has changed.
 func (s *Source) Changed() <-chan struct{} { return s.changed }
 
+// AlwaysDryRun reports whether the command line has asked for a dry run.
+func (s *Source) AlwaysDryRun() bool { return s.dryRun }
+
 // Valid reports whether the file on disk is the one in force.
 func (s *Source) Valid() bool { return !s.invalid.Load() }
 

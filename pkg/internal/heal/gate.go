@@ -162,8 +162,11 @@ func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdic
 	// A hold that cannot succeed must not take another node's turn.
 	if verdict, shut = h.tryRemovals(w.Cases); !shut {
 		if verdict, shut = h.awaitTurn(); verdict.Reason == policy.AwaitingTurn {
+			h.work.turn.waited = true
 			return verdict, true
 		}
+	} else if !verdict.NeedsPerson() && h.pass.hasTurn() {
+		h.pass.wantsTurn = true // while the trials are repeated
 	}
 	for _, v := range waiting {
 		// A plugin that has stopped working can still accept connections.

@@ -90,6 +90,7 @@ type work struct {
 	gates     map[fault.PodUID]*readiness
 	seals     seals
 	breaker   breaker
+	turn      turnRecord
 	// stopping is set once the agent is being uninstalled.
 	stopping bool
 }
@@ -216,6 +217,7 @@ func (p *pass) departed(next policy.Situation) map[fault.PodUID]*policy.Pod {
 // act carries the plan out. Deletions start first, and the telling follows.
 func (h *Healer) act() {
 	h.pass.turn = h.Turns.Turn()
+	h.repeatTrialsAfterWait()
 	admitted := h.admit()
 	h.advanceRestages(admitted)
 	h.advanceRemounts(admitted)

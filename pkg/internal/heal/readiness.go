@@ -48,7 +48,8 @@ func (h *Healer) keepGates() {
 func (h *Healer) readinessFor(pod *policy.Pod) policy.Readiness {
 	c, in := h.pass.plan.Cases[pod.Key], h.cases.incidents[pod.Key]
 	switch {
-	case h.pass.Config.DryRun:
+	// An agent that someone runs with --dry-run must not fight the node's own.
+	case h.pass.Config.DryRun && (!h.Config.AlwaysDryRun() || pod.Readiness != policy.GateFalse):
 		return policy.GateTrue
 	case c != nil && c.Broken():
 		return policy.GateFalse

@@ -50,6 +50,8 @@ const (
 	plugTime    = 30 * time.Second
 	// A teardown that has failed begins again after teardownPause.
 	teardownPause = 5 * time.Minute
+	// A node that could not be tainted in its turn leaves the turns to other nodes for yieldTime.
+	yieldTime = time.Minute
 	// budgetPause is how often a restage that does not fit in the node's budget is considered again.
 	budgetPause = 10 * time.Second
 )

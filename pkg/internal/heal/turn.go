@@ -2,10 +2,20 @@ package heal
 
 import (
 	"fmt"
+	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
+
+// turnRecord is what the healer remembers of asking for turns.
+type turnRecord struct {
+	// waited is set once a restage has had to wait for its turn.
+	waited bool
+	// The node asks for no turn before yieldUntil, since it could not be tainted in its last.
+	yieldUntil time.Time
+	yieldedFor policy.Trouble
+}
 
 // hasTurn wants a turn that is newer than the loss of a taint: the agent that took the taint off may have given the node's Lease back.
 func (p *pass) hasTurn() bool { return p.turn.Granted(p.taint.Lost, p.Now) }
@@ -13,7 +23,11 @@ func (p *pass) hasTurn() bool { return p.turn.Granted(p.taint.Lost, p.Now) }
 // awaitTurn reports whether maxHeldNodes keeps the node from being tainted now. More work under a taint that is on adds no node.
 func (h *Healer) awaitTurn() (verdict policy.Verdict, shut bool) {
 	p := &h.pass
-	if p.wantsTurn = true; p.taint.On() || p.hasTurn() {
+	if past := h.work.turn; !p.taint.On() && !p.passed(past.yieldUntil) {
+		return past.yieldedFor.Verdict(policy.Restaging, p.Now), true
+	}
+	// A taint that is past its deadline may have lost its Lease to another node.
+	if p.wantsTurn = true; p.taint.On() && p.Now.Before(p.taint.Deadline) || p.hasTurn() {
 		return policy.Verdict{}, false
 	}
 	verdict = p.turn.Trouble.Verdict(policy.AwaitingTurn, p.Now)
@@ -25,9 +39,22 @@ func (h *Healer) awaitTurn() (verdict policy.Verdict, shut bool) {
 	return verdict, true
 }
 
+// repeatTrialsAfterWait is for a turn that has been long in coming. Other nodes may have used up a disruption budget meanwhile.
+func (h *Healer) repeatTrialsAfterWait() {
+	if h.work.turn.waited && h.pass.hasTurn() {
+		h.work.turn.waited = false
+		h.lookups.trials.forgetUnwanted() // no work has wanted any yet in this pass
+	}
+}
+
 // steerTurn keeps the node's turn from the gate until the taint has gone.
 func (h *Healer) steerTurn(need hold.Need) {
 	p, demand := &h.pass, hold.NoDemand
+	trouble := p.taint.Trouble
+	if limited := p.turn.Limit > 0; limited && !p.taint.On() && len(need.Volumes) > 0 && !trouble.Since.IsZero() && p.passed(trouble.Since.Add(taintTime)) {
+		h.work.turn.yieldUntil, h.work.turn.yieldedFor = p.Now.Add(yieldTime), trouble
+		p.soon()
+	}
 	switch {
 	case p.taint.On(), !p.passed(p.taint.InDoubtUntil):
 		demand = hold.Tainted

@@ -36,6 +36,7 @@ type leases struct {
 	owner metav1.OwnerReference
 	// lastSent is the time in this agent's latest write.
 	lastSent time.Time
+	everRead bool
 }
 
 func (l *leases) nameOf(turn int) string { return fmt.Sprintf("%s-turn-%d", l.fleet.Name, turn) }
@@ -78,7 +79,9 @@ func (l *leases) countNodes(ctx context.Context) (int, error) {
 // get returns nil if there is no such Lease.
 func (l *leases) get(ctx context.Context, name string) (*coordinationv1.Lease, error) {
 	lease := &coordinationv1.Lease{}
-	switch err := l.on(l.client.Get()).Name(name).Do(ctx).Into(lease); {
+	err := l.on(l.client.Get()).Name(name).Do(ctx).Into(lease)
+	l.everRead = l.everRead || err == nil || apierrors.IsNotFound(err)
+	switch {
 	case apierrors.IsNotFound(err):
 		return nil, nil
 	case err != nil:

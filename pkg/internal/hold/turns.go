@@ -30,7 +30,7 @@ const (
 
 // Turn is a node's permission to be tainted.
 type Turn struct {
-	// Limit is how many nodes may be tainted at once, or zero if that is not known yet.
+	// Limit is how many nodes may be tainted at once, or zero if that is not known yet or is all of them.
 	Limit   int
 	Trouble policy.Trouble
 
@@ -114,7 +114,9 @@ func (t *Turns) Run(ctx context.Context) {
 		var again <-chan time.Time
 		switch demand := t.wanted(); {
 		case demand == NoDemand && t.giveBack(ctx):
-			failures = 0
+			if failures = 0; !t.toldOfRights {
+				t.deniedSince = time.Time{}
+			}
 		case demand != NoDemand && t.attempt(ctx, demand):
 			failures, again = 0, time.After(renewalPause)
 		default:
@@ -146,7 +148,8 @@ func (t *Turns) giveBack(ctx context.Context) bool {
 func (t *Turns) attempt(ctx context.Context, demand Demand) (granted bool) {
 	sent := time.Now()
 	limit, granted, err := t.take(ctx, demand)
-	if errors.Is(err, errNoRights) {
+	// An agent that has had the rights takes their loss for a fault. Every waiting node would be tainted at once.
+	if errors.Is(err, errNoRights) && !t.leases.everRead {
 		granted, err = t.lacksRights(err), nil
 	} else {
 		t.deniedSince = time.Time{}
@@ -196,7 +199,7 @@ func (t *Turns) take(ctx context.Context, demand Demand) (limit int, granted boo
 	}
 	// The count is zero until the DaemonSet's controller has run.
 	if limit = setting.Of(t.nodes); t.nodes > 0 && limit >= t.nodes {
-		return limit, true, nil
+		return 0, true, nil
 	}
 	if t.held == "" && demand == Tainted {
 		if t.held, err = t.leases.findOwn(ctx); err != nil {

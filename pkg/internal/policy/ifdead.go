@@ -57,7 +57,8 @@ func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
 	for _, point := range conn.HostMounts {
 		snapshot.HostMounts[point] = fault.Healthy
 	}
-	for _, use := range slices.Concat(conn.Uses, s.hostPathUses(conn)) {
+	finder := newPlanner(s)
+	for _, use := range slices.Concat(conn.Uses, finder.hostPathUses(conn)) {
 		snapshot.Faults = append(snapshot.Faults, fault.Fault{Use: use, Condition: dead.Condition, Where: fault.OnHost, Supply: fault.Fresh, HostPoints: conn.HostMounts})
 		snapshot.Drivers[use.Volume.Driver] = fault.Driver{State: fault.DriverUp, Endpoint: "assumed"}
 	}
@@ -67,19 +68,23 @@ func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
 		s.breakStagings(snapshot.Stagings, conn, dead.Condition)
 	}
 	s.Snapshot = snapshot
-	return s.Plan()
+	plan := s.Plan()
+	maps.Copy(plan.Claims, finder.plan.Claims)
+	return plan
 }
 
 // hostPathUses names, for each pod that has a connection from the host, the first hostPath volume that lies in it.
-func (s Situation) hostPathUses(conn *fault.Connection) (uses []fault.Use) {
-	inIt := func(v PodVolume) bool {
-		consumes := func(mount VolumeMount) bool { return mount.Propagation != ToHost }
-		return pointAbove(v.Source.HostPath, conn.HostMounts) != "" && slices.ContainsFunc(v.Mounts, consumes)
-	}
+func (p *planner) hostPathUses(conn *fault.Connection) (uses []fault.Use) {
+	consumes := func(mount VolumeMount) bool { return mount.Propagation != ToHost }
 	for _, key := range conn.HostUsers {
-		if pod := s.Pods.Get(key); pod != nil {
-			if i := slices.IndexFunc(pod.Volumes, inIt); i >= 0 {
-				uses = append(uses, fault.Use{Pod: key, Kind: fault.HostPath, Name: pod.Volumes[i].Source.Name})
+		pod := p.Pods.Get(key)
+		if pod == nil || !conn.ServesOnlyHostPaths() {
+			continue
+		}
+		for _, volume := range pod.Volumes {
+			if source := p.sourceOf(pod, volume).Value; pointAbove(source.HostPath, conn.HostMounts) != "" && slices.ContainsFunc(volume.Mounts, consumes) {
+				uses = append(uses, fault.Use{Pod: key, Kind: fault.HostPath, Name: source.Name})
+				break
 			}
 		}
 	}

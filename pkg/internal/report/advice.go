@@ -46,11 +46,11 @@ var advices = map[policy.Reason]advice{
 	policy.DriverRepair: {cure: "wait for the driver's own repair"},
 	policy.AwaitingTurn: {cure: "wait for another node's taint to go, or raise config.maxHeldNodes"},
 
-	policy.NotDead:           {cure: "check the daemon and its back end; if you kill the daemon, the agent heals the pod"},
+	policy.NotDead:           {cure: "check the daemon and its back end; before you kill the daemon, see with --what-if who would stay broken"},
 	policy.NotAborted:        {cure: "check the daemon and its back end; the pod's Event says who would stay broken after a kill"},
 	policy.HostPath:          {cure: "start the daemon again on the node"},
 	policy.HostPathNotListed: {"delete the pod, or add its path to config.hostPaths", "add its path to config.hostPaths"},
-	policy.BareHostPath:      {cure: "data loss: copy the pod's files from beneath the mount point, then delete the pod"},
+	policy.BareHostPath:      {cure: "data loss: copy the pod's files from beneath the mount point, start the daemon, then delete the pod"},
 	policy.PlainDirectory:    {cure: "data loss: copy the pod's files from the node's disk, then delete the pod"},
 	policy.SharedRepair:      {"delete all of the volume's pods on the node together", "give all of the volume's pods an owner"},
 	policy.UnknownVolume:     {"cordon the node, delete the volume's pods there, and uncordon it", "check kubelet's vol_data.json for the volume"},
@@ -70,7 +70,7 @@ var advices = map[policy.Reason]advice{
 	policy.RemountBackingOff: {cure: "find out in the driver's log why the daemon keeps dying; the agent tries again"},
 	policy.NotHelping:        {cure: "restart the driver's pod on the node"},
 	policy.NotMounted:        {cure: "read the pod's Events and the driver's log"},
-	policy.EvictionRefused:   {cure: "relax its PodDisruptionBudget, or set config.method=delete"},
+	policy.EvictionRefused:   {cure: "relax its PodDisruptionBudget, or give that unhealthyPodEvictionPolicy: AlwaysAllow; or set config.method=delete"},
 	policy.APIRefused:        {cure: "mend the RBAC, webhook or API server that its explanation names (-o wide)"},
 	policy.ClearingOff:       {cure: "set config.clearDeadMounts=true, and give the agent hostPID"},
 	policy.StuckTerminating:  {cure: "check its finalizers, its driver and kubelet's log."},
@@ -80,6 +80,20 @@ var advices = map[policy.Reason]advice{
 	policy.DriverDown:        {cure: "get the driver's pod on the node running"},
 	policy.PassesTaint:       {"cordon the node, stop its workload until the volume is unstaged, and uncordon", "remove its nodeName, or its toleration of " + policy.Taint},
 	policy.LongGrace:         {cure: "set config.maxGracePeriod=90s"},
+}
+
+const restageByHand = "cordon the node, delete all of the volume's pods there, wait for the unstage, and uncordon"
+
+// stagedCures stand in for the cures that delete one pod. Its replacement would get the dead staging mount, or write to the node's disk.
+var stagedCures = map[policy.Reason]string{
+	policy.NoOwner:        "delete the pod, and create it again only once the volume is unstaged",
+	policy.StaticPod:      "move its manifest away, and back only once the volume is unstaged",
+	policy.OwnerKind:      annotateDelete + ", if its owner replaces a deleted pod",
+	policy.JobWouldFail:   annotateDelete + "; the deletion counts as a failure of its Job",
+	policy.Annotated:      "remove its annotation " + policy.Annotation,
+	policy.RepairOnly:     annotateDelete,
+	policy.LocalData:      "save its local data, then " + restageByHand,
+	policy.PlainDirectory: "data loss: copy the pod's files from the node's disk, then " + restageByHand,
 }
 
 // NextStep says in one line what would get a broken pod a working mount.
@@ -93,8 +107,8 @@ func NextStep(f Finding, node string) string {
 		return nothingToDo
 	}
 	return withRepair(f.Case, adviceFor(f.Case, func(reason policy.Reason) string {
-		if reason == policy.NoOwner && len(f.Stagings) > 0 {
-			return "delete the pod, and create it again once the volume is unstaged"
+		if cure, differs := stagedCures[reason]; differs && len(f.Stagings) > 0 {
+			return cure
 		}
 		return advices[reason].cure
 	}))

@@ -91,7 +91,8 @@ func TestEveryKindOfDriverIsHealedInOneRound(t *testing.T) {
 				w.killAll()
 				w.run(time.Minute, tick, nil)
 				w.expect("both healed in one hold, with no staging plug", func() bool {
-					return w.count("FuseHealed") == 2 && w.node.holds == 1 && len(w.deletions) == 2 && w.changes[fault.Clear] == c.clears && w.changes[fault.PlugStaging] == 0
+					told := w.count("ReplicaSet/", "FuseHealed") == 2 && w.count("PersistentVolumeClaim/", "FuseHealed") == 2 && w.count("FuseHealed") == 4
+					return told && w.node.holds == 1 && len(w.deletions) == 2 && w.changes[fault.Clear] == c.clears && w.changes[fault.PlugStaging] == 0
 				})
 			})
 		})
@@ -316,7 +317,10 @@ func TestARemovalThatCannotSucceedGetsAnEventAndNoTaint(t *testing.T) {
 				w.change(func() { w.api = apiTrouble{rate: 1, only: "DELETE", mishap: what} })
 				w.killAll()
 				w.run(45*time.Second, tick, nil)
-				w.expect("an Event for each pod, and no hold", func() bool { return w.count("pod-", "FusePodSpared", "[APIRefused]") == 4 && w.node.holds == 0 })
+				for _, kind := range []string{"Pod/", "ReplicaSet/", "PersistentVolumeClaim/"} {
+					w.expect("an Event for each "+kind, func() bool { return w.count(kind, "FusePodSpared", "[APIRefused]") == 2 })
+				}
+				w.expect("no hold", func() bool { return w.node.holds == 0 })
 				w.change(func() { w.api = apiTrouble{} })
 				w.run(time.Minute, tick, w.settled)
 				w.expect("healing afterwards", w.settled)

@@ -200,7 +200,7 @@ func (w *world) serve(r *request) *http.Response {
 		return answer(http.StatusOK, fmt.Sprintf(volume, name, w.volumeOf(name).Driver))
 	case "events":
 		event := decode[corev1.Event](w, r)
-		w.events = append(w.events, simEvent{event.InvolvedObject.Name, event.Reason + " " + event.Message})
+		w.events = append(w.events, simEvent{event.InvolvedObject.Kind, event.InvolvedObject.Name, event.Reason + " " + event.Message})
 		w.checkHealed(event)
 		w.checkRepaired(event, r.from)
 		return answer(http.StatusCreated, "{}")

@@ -69,7 +69,7 @@ type troubles struct {
 }
 
 type simEvent struct {
-	about, text string
+	kind, about, text string
 }
 
 // quirk is a way in which a real driver misbehaves.
@@ -319,7 +319,7 @@ func (w *world) run(period, step time.Duration, until func() bool) {
 func (w *world) count(texts ...string) (n int) {
 	w.t.Helper()
 	for _, event := range w.events {
-		if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(event.about+" "+event.text, text) }) {
+		if !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(event.kind+"/"+event.about+" "+event.text, text) }) {
 			n++
 		}
 	}

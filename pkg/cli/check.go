@@ -49,7 +49,7 @@ no pod and no mount, and needs root but no cluster. Where it can reach the API s
 also names the pods and says what the agent would do with each. In an agent's pod, it
 gives that agent's own verdicts and triggers.
 
-It exits with 0 if every connection is healthy, 1 if not, and 2 if it could not look.`,
+It exits with 0 if no connection or pod is broken, 1 if one is, and 2 if it could not look.`,
 		Example: `  kubectl -n fusewatch exec POD -- fusewatch check
   sudo fusewatch check --watch -o json`,
 		Args: cobra.NoArgs,
@@ -128,8 +128,7 @@ func (c *checker) run(ctx context.Context, stdout, stderr io.Writer) error {
 	if err := cmp.Or(c.refused, health.Blind(c.flags.scanInterval)); err != nil {
 		return err
 	}
-	if slices.ContainsFunc(result.Connections, func(c connectionResult) bool { return c.State != fault.Healthy }) ||
-		len(result.Plain) > 0 {
+	if !result.allWell() {
 		return exit{code: exitFailed}
 	}
 	return nil

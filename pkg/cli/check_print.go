@@ -129,6 +129,10 @@ func (r *checkResult) printConnections(out io.Writer) {
 		fmt.Fprintln(out, "\nThese pods have a plain directory in place of a FUSE volume, and are losing data:")
 		printVerdicts(out, r.Plain)
 	}
+	if len(r.Unlisted) > 0 {
+		fmt.Fprintln(out, "\nThese pods are broken or stuck, although no mount above shows it; \"fusewatch status -o wide\" says more:")
+		printVerdicts(out, r.Unlisted)
+	}
 }
 
 func printVerdicts(out io.Writer, pods []podResult) {

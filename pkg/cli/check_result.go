@@ -15,7 +15,9 @@ import (
 type checkResult struct {
 	Connections []connectionResult `json:"connections"`
 	// Plain lists the pods that have a plain directory in place of a FUSE volume.
-	Plain    []podResult     `json:"plainDirectories"`
+	Plain []podResult `json:"plainDirectories"`
+	// Unlisted has the pods that need a person although no mount table shows why. Only a running agent knows of them.
+	Unlisted []podResult     `json:"otherPods,omitempty"`
 	Triggers []triggerResult `json:"triggers"`
 	SelfTest selfTestResult  `json:"selfTest"`
 	Notes    []string        `json:"notes"`
@@ -101,7 +103,8 @@ func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []strin
 
 // adopt takes what a running agent knows. Only this look has the paths, and the mounts that no pod uses.
 func (r *checkResult) adopt(agents *checkResult) {
-	r.Plain, r.Triggers, r.SelfTest, r.Agent = agents.Plain, agents.Triggers, agents.SelfTest, agents.Agent
+	r.Plain, r.Unlisted = agents.Plain, agents.Unlisted
+	r.Triggers, r.SelfTest, r.Agent = agents.Triggers, agents.SelfTest, agents.Agent
 	for _, theirs := range agents.Connections {
 		i := slices.IndexFunc(r.Connections, func(c connectionResult) bool { return c.Device == theirs.Device })
 		if i < 0 {
@@ -123,6 +126,26 @@ func addPod(list []podResult, uid fault.PodUID) []podResult {
 		return list
 	}
 	return append(list, podResult{UID: uid})
+}
+
+func (r *checkResult) allWell() bool {
+	unhealthy := func(c connectionResult) bool { return c.State != fault.Healthy }
+	return len(r.Plain) == 0 && len(r.Unlisted) == 0 && !slices.ContainsFunc(r.Connections, unhealthy)
+}
+
+// addUnlisted adds a pod unless it is already shown as broken.
+func (r *checkResult) addUnlisted(c policy.Case) {
+	same := func(p podResult) bool { return p.UID == c.Pod.Key }
+	showsIt := func(conn connectionResult) bool {
+		return conn.State != fault.Healthy && slices.ContainsFunc(conn.Pods, same)
+	}
+	if slices.ContainsFunc(r.Plain, same) || slices.ContainsFunc(r.Connections, showsIt) {
+		return
+	}
+	r.Unlisted = append(r.Unlisted, podResult{
+		UID: c.Pod.Key, Namespace: c.Pod.Namespace, Name: c.Pod.Name,
+		Action: c.Verdict.Action, Reason: c.Verdict.Reason, Explanation: c.Verdict.String(),
+	})
 }
 
 func (r *checkResult) hasPods() bool {

@@ -174,6 +174,11 @@ func (q inquiries) check(ctx context.Context) (*checkResult, error) {
 	findings, err := q.healer.Findings(ctx)
 	result := newCheckResult(q.detector.Snapshot(), q.detector.Health(), nil)
 	result.addPods(q.pods.Get, casesOf(findings))
+	for _, f := range findings {
+		if f.NeedsPerson {
+			result.addUnlisted(f.Case)
+		}
+	}
 	result.Agent = new(q.agent())
 	return result, err
 }

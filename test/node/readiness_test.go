@@ -83,3 +83,18 @@ func TestAGateThatCannotBeWrittenIsReported(t *testing.T) {
 		})
 	}
 }
+
+func TestASecondAgentInDryRunDoesNotFightOverTheGate(t *testing.T) {
+	s := newScene(t)
+	broken := s.Pod(rig.Unowned, rig.Gated)
+	s.Serve(broken).Kill()
+	agent := s.start(neverScan)
+	s.awaitGate(broken, corev1.ConditionFalse)
+	agent.Stop()
+
+	s.start(neverScan, "--dry-run")
+	s.awaitGate(s.Pod(rig.Gated), corev1.ConditionTrue)
+	if s.settle(); s.gateOf(broken) != corev1.ConditionFalse {
+		t.Error("the broken pod is back in its Service")
+	}
+}

@@ -39,6 +39,11 @@ func (m *member) status(flags ...string) *rig.Status {
 	return api.Status(m.t, slices.Concat(m.flags, flags)...)
 }
 
+func (m *member) check() string {
+	output, _, _ := rig.Try("", "env", "FUSEWATCH_STATUS_ADDRESS="+m.address, "fusewatch", "check", "--kubelet-dir", m.Dir, "--kubeconfig", api.Kubeconfig, "--node-name", m.Name)
+	return output
+}
+
 func wantRow(t *testing.T, status *rig.Status, pod *corev1.Pod, reason, nextStep string, blocks ...*corev1.Pod) {
 	t.Helper()
 	row, blocked := status.Pod(pod.Name), []string{}
@@ -183,12 +188,21 @@ func TestCheckGivesTheRunningAgentsVerdicts(t *testing.T) {
 	v, m := s.stage(1), s.startIn(fleet, fleet.Flag())
 	v.daemon.Kill()
 	m.agent.AwaitMetric(1, "fusewatch_pods_affected", "AwaitingTurn")
-	check := func() string {
-		output, _, _ := rig.Try("", "env", "FUSEWATCH_STATUS_ADDRESS="+m.address, "fusewatch", "check", "--kubelet-dir", s.Dir, "--kubeconfig", api.Kubeconfig, "--node-name", s.Name)
-		return output
-	}
 	// A new agent would know nothing of the wait.
-	contains(t, check(), v.pods[0].Name+": wait, as healing the volume takes a taint", "agent:     ready")
+	contains(t, m.check(), v.pods[0].Name+": wait, as healing the volume takes a taint", "agent:     ready")
 	m.agent.Stop()
-	contains(t, check(), v.pods[0].Name, "what a new agent would see")
+	contains(t, m.check(), v.pods[0].Name, "what a new agent would see")
+}
+
+func TestAPodWhoseProcessKeepsTheDeadMountIsListed(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	user := v.User(rig.Unowned)
+	s.Enter(user.Pod, user.Container, "cd /data; echo ready; exec /busybox sleep 9999")
+	m := s.startIn(rig.NewFleet(t, api, 1), s.configFlag("repair: fallback"))
+	m.agent.AwaitConnections(1, "healthy")
+	v.Kill()
+	s.spared(user.Pod, "NoOwner", "its working directory")
+	contains(t, m.status().Pod(user.Name).Explanation, "its working directory")
+	contains(t, m.check(), user.Name+": spare")
 }

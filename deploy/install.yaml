@@ -254,7 +254,7 @@ spec:
   validations:
     - message: a fusewatch agent may write only the Leases of maxHeldNodes, for its own node and for 30 s
       expression: >-
-        variables.lease.metadata.name.startsWith('fusewatch-turn-') &&
+        variables.lease.metadata.name.matches('^fusewatch-turn-[0-9]{1,6}$') &&
         variables.home != '' && variables.lease.spec.?holderIdentity.orValue('') == variables.home &&
         variables.lease.spec.?leaseDurationSeconds.orValue(0) == 30 && has(variables.lease.spec.renewTime)
     - message: a fusewatch agent may take another node's Lease only once that has expired

@@ -46,6 +46,7 @@ priorityClassName: system-node-critical
 podAnnotations: {}
 
 # Lets agents patch pods' status. Without it, a pod that declares the gate fusewatch.io/mounts-ready may never be Ready.
+# Deleting a Job's pod needs the same right, so with false it goes only if config.method is evict or ownerKinds has no Job.
 readinessGate:
   enabled: true
 

@@ -90,6 +90,7 @@ func TestAnAgentMayWriteOnlyItsOwnLease(t *testing.T) {
 		{http.MethodPost, leases, lease("fusewatch-turn-1", s.Node, 0), true},
 		{http.MethodPost, leases, lease("fusewatch-turn-1", other, 0), false},
 		{http.MethodPost, leases, lease("other", s.Node, 0), false},
+		{http.MethodPost, leases, lease("fusewatch-turn-other", s.Node, 0), false},
 		{http.MethodPost, strings.Replace(leases, "fusewatch", "kube-system", 1), lease("fusewatch-turn-1", s.Node, 0), false},
 		{http.MethodPut, leases + "/fusewatch-turn-7", takeOver("fusewatch-turn-7"), true},
 		{http.MethodPut, leases + "/fusewatch-turn-8", takeOver("fusewatch-turn-8"), false},

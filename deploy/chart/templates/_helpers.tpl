@@ -24,6 +24,17 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{- if or .Values.openShift (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}true{{ end }}
 {{- end }}
 
+{{/* Whether the admission policies are installed. Plain "helm template" knows a version, but lists no such API. */}}
+{{- define "fusewatch.confined" -}}
+{{- $served := or (.Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy") (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) -}}
+{{- if and .Values.admissionPolicy.enabled $served }}true{{ end }}
+{{- end }}
+
+{{/* Whether a right to Leases would let an agent write those of the control plane's leaders. */}}
+{{- define "fusewatch.leasesUnsafe" -}}
+{{- if and (eq .Release.Namespace "kube-system") (not (include "fusewatch.confined" .)) }}true{{ end }}
+{{- end }}
+
 {{/* Where the chart's pods may run, apart from their tolerations. */}}
 {{- define "fusewatch.placement" -}}
 {{- with .Values.nodeSelector }}

@@ -1,6 +1,4 @@
-{{- /* Plain "helm template" knows a version, but lists no such API. */ -}}
-{{- $served := or (.Capabilities.APIVersions.Has "admissionregistration.k8s.io/v1/ValidatingAdmissionPolicy") (semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version) -}}
-{{- if and .Values.admissionPolicy.enabled $served -}}
+{{- if include "fusewatch.confined" . -}}
 # RBAC cannot say "only on its own node". A pod's token names its node, so admission can.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -55,7 +53,7 @@ spec:
   validations:
     - message: a fusewatch agent may write only the Leases of maxHeldNodes, for its own node and for 30 s
       expression: >-
-        variables.lease.metadata.name.startsWith('{{ include "fusewatch.name" . }}-turn-') &&
+        variables.lease.metadata.name.matches('^{{ include "fusewatch.name" . }}-turn-[0-9]{1,6}$') &&
         variables.home != '' && variables.lease.spec.?holderIdentity.orValue('') == variables.home &&
         variables.lease.spec.?leaseDurationSeconds.orValue(0) == 30 && has(variables.lease.spec.renewTime)
     - message: a fusewatch agent may take another node's Lease only once that has expired

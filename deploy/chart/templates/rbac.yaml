@@ -3,6 +3,7 @@
 {{- $kinds := dig "ownerKinds" (list "Job") $config -}}
 {{- $jobs := or (has "Job" $kinds) (has "Job.batch" $kinds) -}}
 {{- $restage := dig "restage" true $config -}}
+{{- $leases := and $restage (not (include "fusewatch.leasesUnsafe" .)) -}}
 {{- $repair := ne (dig "repair" "never" $config) "never" -}}
 apiVersion: v1
 kind: ServiceAccount
@@ -45,7 +46,7 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ include "fusewatch.name" . }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "fusewatch.name" . }}, namespace: {{ .Release.Namespace }}}
-{{- if or $restage (include "fusewatch.onOpenShift" .) }}
+{{- if or $leases (include "fusewatch.onOpenShift" .) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -53,7 +54,7 @@ metadata:
   namespace: {{ .Release.Namespace }}
   {{- include "fusewatch.metadata" . | nindent 2 }}
 rules:
-  {{- if $restage }}
+  {{- if $leases }}
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [get, list, create, update, delete]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ include "fusewatch.name" . }}], verbs: [get]}
   {{- end }}

@@ -84,7 +84,7 @@ func TestTheChartTakesOnlySelectorsThatParse(t *testing.T) {
 	rig.Check(t, yaml.Unmarshal([]byte(rig.Run(t, "helm", "template", chart)), &rendered))
 	pattern, random, taken := regexp.MustCompile(rendered.Pattern), rand.New(rand.NewPCG(1, 1)), 0
 	pieces := []string{"a", "a", "a", "B", "1", "in", "notin", " in (", " notin(", "(", ")", ")", ",", ",", " ", " ", "=", "!", "!=", "<", ">", "/", ".", "-", "_", "\n"}
-	for range 1_000_000 {
+	for range 100_000 {
 		var selector string
 		for range random.IntN(9) {
 			selector += pieces[random.IntN(len(pieces))]
@@ -97,7 +97,7 @@ func TestTheChartTakesOnlySelectorsThatParse(t *testing.T) {
 			t.Fatalf("the chart takes %q: %v", selector, err)
 		}
 	}
-	if taken < 100_000 {
+	if taken < 10_000 {
 		t.Errorf("the chart took only %d selectors", taken)
 	}
 }

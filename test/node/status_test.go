@@ -203,6 +203,6 @@ func TestAPodWhoseProcessKeepsTheDeadMountIsListed(t *testing.T) {
 	m.agent.AwaitConnections(1, "healthy")
 	v.Kill()
 	s.spared(user.Pod, "NoOwner", "its working directory")
-	contains(t, m.status().Pod(user.Name).Explanation, "its working directory")
+	contains(t, m.status().Pod(user.Name).NextStep, "its working directory")
 	contains(t, m.check(), user.Name+": spare")
 }

@@ -7,7 +7,12 @@ a refused file would keep new agents from starting, and running ones on their ea
 {{- range $key := list "maxGracePeriod" "abortHungAfter" }}
 {{- include "fusewatch.checkDuration" (dict "key" (print "config." $key) "value" (dig $key 0 $.Values.config) "least" 1.0 "mayBeZero" true) }}
 {{- end }}
+{{- /* The schema's propertyNames would not say where the bad name is. */}}
+{{- $part := "[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?" }}
 {{- range $driver, $settings := .Values.config.driverSettings }}
+{{- if or (gt (len $driver) 253) (not (regexMatch (printf "^%[1]s([./]%[1]s)*$" $part) $driver)) }}
+{{- fail (printf "config.driverSettings: %q is not a driver's name" $driver) }}
+{{- end }}
 {{- include "fusewatch.checkDuration" (dict "key" (printf "config.driverSettings.%s.wait" $driver) "value" (dig "wait" 0 $settings) "least" 0.0 "mayBeZero" true) }}
 {{- end }}
 {{- if and (has "none" .Values.triggers) (gt (len .Values.triggers) 1) }}

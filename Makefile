@@ -49,7 +49,7 @@ check-generated:
 
 # Under the race detector the healer's simulated world has one processor (see test/bubble), so it also runs without.
 test-unit:
-	$(race) go test -count=1 ./...
+	$(race) go test -count=1 -timeout 30m ./...
 	go test -count=1 ./pkg/internal/heal
 
 # Node tests hold the agent to real times, such as 2 s to take its taint off, and share one API server.

@@ -100,6 +100,11 @@ type Use struct {
 	Nested bool
 }
 
+// IsTargetOf reports whether this is a volume's own mount: neither a subPath's bind nor a mount inside the volume.
+func (u Use) IsTargetOf(volume string) bool {
+	return u.Name == volume && u.Kind != SubPath && !u.Nested
+}
+
 // Condition is what is known of one connection's health.
 type Condition struct {
 	ID     uint64 // unlike Device, never reused within a process

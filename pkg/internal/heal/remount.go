@@ -234,8 +234,7 @@ func (h *Healer) concludeRemount(m *remount, user policy.RepairUser) {
 // That failure is no news, and must not keep the next death from being repaired.
 func (h *Healer) mendedMeanwhile(user policy.RepairUser) bool {
 	broken := slices.ContainsFunc(h.pass.Snapshot.Faults, func(f fault.Fault) bool { return f.Pod == user.Pod.Key })
-	atTarget := func(use fault.Use) bool { return use.Name == user.Name && use.Kind != fault.SubPath && !use.Nested }
-	return !broken && slices.ContainsFunc(h.liveUses()[user.Pod.Key], atTarget)
+	return !broken && slices.ContainsFunc(h.liveUses()[user.Pod.Key], func(use fault.Use) bool { return use.IsTargetOf(user.Name) })
 }
 
 // countRound is for a remount that has worked. It backs off the next one if the daemons do not last.

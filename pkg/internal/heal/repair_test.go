@@ -12,8 +12,19 @@ import (
 
 // barePod starts an agent that repairs, and returns a running pod that has no owner.
 func (w *world) barePod(repair config.Repair, volumes ...*simVolume) *simPod {
-	w.cfg.Repair = repair
 	w.workload(1, time.Second, volumes...).Owner = policy.Owner{}
+	return w.beginRepairing(repair)
+}
+
+// ownedPod is barePod for a pod that can be replaced.
+func (w *world) ownedPod(repair config.Repair, volumes ...*simVolume) *simPod {
+	w.workload(1, time.Second, volumes...)
+	return w.beginRepairing(repair)
+}
+
+// beginRepairing returns the newest pod, once that runs.
+func (w *world) beginRepairing(repair config.Repair) *simPod {
+	w.cfg.Repair = repair
 	w.begin()
 	w.run(time.Second, tick, nil)
 	return w.pods[len(w.pods)-1]
@@ -210,11 +221,7 @@ func TestWithRepairOffAHelperThatCannotRunIsLeftAlone(t *testing.T) {
 
 func TestARemountThatFailsAfterAnotherAgentsRepairIsNotHeldAgainstThePod(t *testing.T) {
 	simulate(t, 0, func(w *world) {
-		w.cfg.Repair = config.RepairFirst
-		w.workload(1, time.Second, w.volume(false))
-		w.begin()
-		w.run(time.Second, tick, nil)
-		pod := w.pods[0]
+		pod := w.ownedPod(config.RepairFirst, w.volume(false))
 		w.strike(coverStep, hangs)
 		givenUp := time.Now().Add(remountTime + 2*time.Second) // a helper that hangs gets 2 s to exit
 		w.killAll()
@@ -233,11 +240,7 @@ func TestARemountThatFailsAfterAnotherAgentsRepairIsNotHeldAgainstThePod(t *test
 
 func TestAPodThatIsSparedAfterAFailedDeletionIsRepaired(t *testing.T) {
 	simulate(t, 0, func(w *world) {
-		w.cfg.Repair = config.RepairFallback
-		w.workload(1, time.Second, w.volume(false))
-		w.begin()
-		w.run(time.Second, tick, nil)
-		pod := w.pods[0]
+		pod := w.ownedPod(config.RepairFallback, w.volume(false))
 		w.change(func() { w.api = apiTrouble{rate: 1, only: "/pods/", mishap: serverError} })
 		w.killAll()
 		w.run(time.Second, tick, nil)

@@ -160,7 +160,7 @@ func (p *planner) onHost(f fault.Fault) (string, fault.State) {
 	}
 	for _, conn := range p.connectionsOf(f.Pod) {
 		for _, use := range conn.Uses {
-			if use.Pod == f.Pod && use.Name == f.Name && use.Kind != fault.SubPath && !use.Nested {
+			if use.Pod == f.Pod && use.IsTargetOf(f.Name) {
 				return use.Path, conn.State
 			}
 		}

@@ -28,7 +28,7 @@ type advice struct {
 }
 
 const (
-	nothingToDo    = "wait: the agent is at work"
+	agentAtWork    = "wait: the agent is at work"
 	replaceByHand  = "delete the pod and create it again"
 	annotateDelete = "annotate it " + policy.Annotation + "=" + policy.AnnotationDelete
 	// namedObstacles is how many pods in the way a next step names.
@@ -36,12 +36,12 @@ const (
 )
 
 var advices = map[policy.Reason]advice{
-	policy.MountDead:    {cure: nothingToDo},
-	policy.Terminating:  {cure: nothingToDo},
-	policy.MayFinish:    {cure: nothingToDo},
-	policy.LookingUp:    {cure: nothingToDo},
-	policy.Restaging:    {cure: nothingToDo},
-	policy.Repairing:    {cure: nothingToDo},
+	policy.MountDead:    {cure: agentAtWork},
+	policy.Terminating:  {cure: agentAtWork},
+	policy.MayFinish:    {cure: agentAtWork},
+	policy.LookingUp:    {cure: agentAtWork},
+	policy.Restaging:    {cure: agentAtWork},
+	policy.Repairing:    {cure: agentAtWork},
 	policy.Finished:     {cure: "nothing: the pod has finished"},
 	policy.DriverRepair: {cure: "wait for the driver's own repair"},
 	policy.AwaitingTurn: {cure: "wait for another node's taint to go, or raise config.maxHeldNodes"},
@@ -104,7 +104,7 @@ func NextStep(f Finding, node string) string {
 	case reason == policy.HostPath && f.Faults[0].Supply == fault.BrokenLink:
 		return "restart the daemon of the driver's own mount, to which the pod's volume is a link"
 	case !f.NeedsPerson && (f.Verdict.Action == policy.Delete || f.Verdict.Action == policy.Mend):
-		return nothingToDo
+		return agentAtWork
 	}
 	return withRepair(f.Case, adviceFor(f.Case, func(reason policy.Reason) string {
 		if cure, differs := stagedCures[reason]; differs && len(f.Stagings) > 0 {

@@ -52,6 +52,39 @@ func TestAHelperThatIsKilledLeavesNoPathBare(t *testing.T) {
 	}
 }
 
+func TestAPodThatWaitsForTheVolumeCannotWriteToWhatAKilledAgentHasLeft(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user := v.User(rig.Unowned)
+	s.PendingPod(rig.With(rig.Claim(v.Name), rig.At("/data")))
+	agent := s.start(neverScan, s.configFlag("repair: first"))
+	agent.AwaitConnections(1, "healthy")
+	resume := v.KillAndStopAt("before-NodeStageVolume")
+	agent.Pause()
+	signalHelpers(agent, syscall.SIGKILL)
+	agent.Kill()
+	if rig.TypeAt(t, v.Staging) != "" || os.Mkdir(v.Staging+"/stray", 0o755) == nil {
+		t.Fatal("the staging directory is not bare, or a pod could write to it")
+	}
+	resume()
+	s.start(neverScan, s.configFlag("repair: first"))
+	s.awaitRepaired(user)
+	rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, v.Staging) })
+}
+
+func TestADriverThatRemovesTheStagingDirectoryIsRemountedOnceNoPodWaits(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true, "removes-staging")
+	user, waiting := v.User(rig.Unowned), s.PendingPod(rig.Unowned, rig.With(rig.Claim(v.Name), rig.At("/data")))
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	v.Kill()
+	if s.warned(user.UID, "FuseRepairFailed", "was kept immutable", waiting.Name); rig.TypeAt(t, v.Staging) == "" {
+		t.Error("the staging directory is bare")
+	}
+	s.Remove(waiting)
+	s.awaitRepaired(user)
+}
+
 func TestASealOutlastsAProcessThatIsInTheBareDirectory(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)

@@ -17,12 +17,12 @@ type Volume struct {
 	daemons      []*Daemon
 }
 
-// StartVolume starts the driver, and stages the volume if it is to be staged.
-func (n *Node) StartVolume(staged bool) *Volume {
+// StartVolume starts the driver, and stages the volume if it is to be staged. See test/fixture for the quirks.
+func (n *Node) StartVolume(staged bool, quirks ...string) *Volume {
 	n.T.Helper()
 	v := &Volume{Driver: Unique("driver") + ".fixture.test", node: n}
 	n.DeclareDriver(n.T, v.Driver, `"attachRequired":false`)
-	v.Name = n.NewVolume(n.T, n.Namespace, v.Driver, nil)
+	v.Name = n.NewVolume(n.T, n.Namespace, v.Driver, map[string]string{"quirks": strings.Join(quirks, ",")})
 	Check(n.T, os.MkdirAll(n.Data+"/"+v.Name+"/sub", 0o755))
 	n.StartPlugin(v.Driver, fmt.Sprint("-stage=", staged))
 	if staged {

@@ -57,6 +57,8 @@ type Remount struct {
 	Endpoint string
 	// Stage is set if the staging mount is broken, and publishing would not restore it.
 	Stage *Request
+	// AwaitedBy names a pod that kubelet may publish from the staging directory at any moment, taint or not.
+	AwaitedBy string
 	// Targets cannot be unpublished while the remount lasts, so kubelet cannot unstage the volume either.
 	Targets []Target
 }

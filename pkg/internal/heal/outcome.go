@@ -82,6 +82,10 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	if !h.seenSince(in.clearSince.Add(settleTime)) || h.awaitsFirstProbe(in.Pod) {
 		return false
 	}
+	// The pod's next container would get a plain directory, and a new incident.
+	if slices.ContainsFunc(h.pass.Snapshot.Leftovers, func(l fault.Leftover) bool { return l.Pod == in.Pod.Key && l.Kind == fault.EmptyTarget }) {
+		return true
+	}
 	if r := h.work.repairs[in.Pod.Key]; r != nil && r.Stage == policy.Unrepaired && r.verified.After(in.opened) && live.stillHas(in.Pod, r.Faults) {
 		h.end(in, report.RepairedInPlace, r.verified, "it was repaired in place, and each running container has a live mount; what the old daemon had not written is lost")
 		return true

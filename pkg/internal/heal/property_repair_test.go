@@ -80,7 +80,7 @@ func (a *simAgent) checkMayTouch(key fault.PodUID) {
 // checkStartOnDirectory is for a container that gets no mount. One that cannot write there does no harm.
 func (w *world) checkStartOnDirectory(p *simPod, v *simVolume, d *directory) {
 	// The taint is all that protects a staging directory while no agent can see the node.
-	unstoppable := d == &v.directory && (p.pastTaint || p.Arrived.Before(d.emptied)) && !w.lastBlind.Before(d.emptied)
+	unstoppable := d == &v.directory && (p.pastTaint || p.unseen) && !w.lastBlind.Before(d.emptied)
 	if d.sealed {
 		w.repairs["starts on a seal"]++
 	} else if !d.emptied.IsZero() && !unstoppable {

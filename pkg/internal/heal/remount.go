@@ -169,7 +169,7 @@ func (h *Healer) call(m *remount) {
 	requests.Targets = slices.DeleteFunc(requests.Targets, func(t fault.Target) bool {
 		return !slices.ContainsFunc(m.plan.Users, func(user policy.RepairUser) bool { return user.Pod.Key == t.Pod })
 	})
-	requests.Endpoint = h.pass.Snapshot.Drivers[volume.Driver].Endpoint
+	requests.Endpoint, requests.AwaitedBy = h.pass.Snapshot.Drivers[volume.Driver].Endpoint, m.plan.AwaitedBy
 	if m.requests, m.staging = (fault.Remount{}), h.pass.Snapshot.Stagings[volume].Path; m.plan.Taints {
 		h.Reporter.Held()
 	}

@@ -252,3 +252,47 @@ func TestAPodThatIsSparedAfterAFailedDeletionIsRepaired(t *testing.T) {
 		w.expect("a repair", func() bool { return pod.whole() && len(w.deletions) == 0 })
 	})
 }
+
+func TestAPodThatWaitsForAVolumeCannotWriteToWhatAKilledRemountHasLeft(t *testing.T) {
+	for _, quirks := range [][]quirk{nil, {unstageFailsOnDead}} {
+		simulate(t, 0, func(w *world) {
+			v := w.volume(true, quirks...)
+			bare := w.barePod(config.RepairFirst, v)
+			w.change(func() {
+				w.driverDown = true
+				w.workload(1, time.Second, v)
+				v.mount.kill()
+			})
+			w.run(time.Second, tick, nil)
+			waiting := w.pods[1]
+			w.strike(detachStagingStep, agentKilled)
+			w.change(w.restartDriver)
+			time.Sleep(15 * time.Second) // in which kubelet is still backing off
+			w.expect("a bare staging directory, and a pod that is not published", func() bool { return v.mount == nil && len(waiting.targets) == 0 })
+			w.stop(w.agents[0])
+			w.run(time.Second, tick, nil)
+			w.expect("a container that cannot write there", func() bool { return waiting.container != nil && !waiting.onDisk() })
+
+			w.start()
+			w.run(time.Minute, tick, nil)
+			w.expect("an Event for a person", func() bool { return w.saw(waiting.Name, "FuseMountMissing") })
+			w.change(func() { w.terminate(waiting) })
+			w.calmDown()
+			w.expect("a repair, and nothing left behind", func() bool { return bare.whole() && w.settled() })
+		})
+	}
+}
+
+func TestAPodWithAnotherVolumeUnmountedIsNotCalledRepaired(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		dead, unmounted := w.volume(false), w.volume(false)
+		bare := w.barePod(config.RepairFirst, dead, unmounted)
+		w.change(func() {
+			bare.container[dead].kill()
+			bare.stopContainer()
+			w.runtimeDown, bare.targets[unmounted].conn = true, nil
+		})
+		w.run(10*time.Second, tick, nil)
+		w.expect("a remount, and no Event of a repair", func() bool { return bare.targets[dead].conn.live() && !w.saw("Repaired") })
+	})
+}

@@ -18,6 +18,9 @@ func (a *simAgent) Remount(ctx context.Context, what fault.Remount) (fault.Remou
 		if h.checkRemount(what); h.driverDown {
 			return errDown
 		}
+		for _, p := range h.users(h.volume) {
+			p.unseen = a.informed[p.Key] == nil
+		}
 		h.guards = append(h.guards, h)
 		defer h.finish()
 		return h.remount(what, results)
@@ -57,7 +60,7 @@ func (h *simHelper) remount(what fault.Remount, results fault.Remounted) error {
 		}
 	}
 	if what.Stage != nil && len(publishes) > 0 {
-		if err := h.stageAgain(); err != nil {
+		if err := h.stageAgain(what.AwaitedBy != ""); err != nil {
 			return err
 		}
 	}
@@ -103,12 +106,12 @@ func (h *simHelper) detach(d *directory, mount **simConn) {
 	}
 }
 
-func (h *simHelper) stageAgain() error {
+func (h *simHelper) stageAgain(awaited bool) error {
 	v := h.volume
 	if v.mount.live() {
 		return nil
 	}
-	h.had[&v.directory] = v.mount
+	h.had[&v.directory], v.sealed = v.mount, v.sealed || awaited
 	unstage := func() error {
 		if h.checkHeld(v); h.unstageFails || v.mount.dead() && v.has(unstageFailsOnDead) {
 			return errors.New("NodeUnstageVolume has failed")

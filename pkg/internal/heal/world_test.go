@@ -130,6 +130,7 @@ type simPod struct {
 	container            map[*simVolume]*simConn
 	leaveAt, brokenSince time.Time
 	pastTaint            bool // it was bound though the node was tainted
+	unseen               bool // the informer had not told of it when one of its volumes was last remounted
 	hadLive              map[*simVolume]bool
 
 	folder      directory

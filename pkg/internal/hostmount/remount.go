@@ -89,8 +89,23 @@ func (r *remounting) stage(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	unstage := func() error { return r.plugin.Unstage(ctx, r.Volume.Handle, path, request) }
 	g.keepDeadMount(path)
+	if r.AwaitedBy == "" {
+		return r.unstageAndStage(ctx, request)
+	}
+	// The guard ends with this process, and the pod would then start on the bare directory. A seal stays.
+	if err := errors.Join(makeDirectory(path), g.below.seal(path)); err != nil {
+		return err
+	}
+	if err := r.unstageAndStage(ctx, request); err != nil {
+		return fmt.Errorf("%w; the staging directory was kept immutable, which some drivers cannot work with, since %s waits for the volume", err, r.AwaitedBy)
+	}
+	return nil
+}
+
+func (r *remounting) unstageAndStage(ctx context.Context, request fault.Request) error {
+	g, path := r.guard, r.guard.staging
+	unstage := func() error { return r.plugin.Unstage(ctx, r.Volume.Handle, path, request) }
 	// Some drivers leave the dead mount, some fail on it, and some mount nothing until an unstage has succeeded.
 	unstaged := g.during(path, unstage)
 	if errors.Is(unstaged, fault.ErrTryAgain) || ctx.Err() != nil {
@@ -109,7 +124,8 @@ func (r *remounting) stage(ctx context.Context) error {
 	if err := g.during(path, func() error { return r.plugin.Stage(ctx, r.Volume.Handle, path, request) }); err != nil {
 		return err
 	}
-	if err = r.checkMounted(ctx, "NodeStageVolume", path); err != nil && unstaged != nil {
+	err := r.checkMounted(ctx, "NodeStageVolume", path)
+	if err != nil && unstaged != nil {
 		return fmt.Errorf("%w, after %w", err, unstaged)
 	}
 	return err

@@ -52,6 +52,8 @@ type Repair struct {
 	Volume fault.Volume
 	Stages bool // the staging mount has to be made again
 	Taints bool // and the node is held meanwhile
+	// AwaitedBy is as in fault.Remount.
+	AwaitedBy string
 }
 
 // RepairUser is a pod that a repair is for.
@@ -106,6 +108,7 @@ func (p *planner) planRepairs() {
 		}
 		for _, r := range next.remounts {
 			if remounts[r.Volume] == nil {
+				r.AwaitedBy = p.awaitedBy(r)
 				remounts[r.Volume], work = r, append(work, Work{Kind: Remount, Repair: r})
 			} else {
 				remounts[r.Volume].Users = append(remounts[r.Volume].Users, r.Users...)

@@ -99,3 +99,22 @@ func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
 		return lookingUp
 	}
 }
+
+// awaitedBy names a pod that is on the node already, and is yet to be published from a staging directory that is to be bare.
+func (p *planner) awaitedBy(r *Repair) string {
+	if !r.Stages {
+		return ""
+	}
+	staged := &StagedVolume{Staging: p.Snapshot.Stagings[r.Volume]}
+	p.findUsers(staged)
+	for _, pod := range staged.Users {
+		isTarget := func(f fault.Fault) bool { return f.Pod == pod.Key && f.Volume == r.Volume && f.Where == fault.OnHost }
+		if staged.waiting(pod) && !slices.ContainsFunc(p.Snapshot.Faults, isTarget) {
+			return "pod " + pod.String()
+		}
+	}
+	if len(staged.lookups) > 0 {
+		return "a pod whose claim has not been read"
+	}
+	return ""
+}

@@ -72,6 +72,21 @@ func TestAPodThatWaitsForTheVolumeCannotWriteToWhatAKilledAgentHasLeft(t *testin
 	rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, v.Staging) })
 }
 
+func TestAnUnstageThatOutlivesItsHelperLeavesNothingBare(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user := v.User(rig.Unowned)
+	agent := s.start(neverScan, s.configFlag("repair: first"))
+	agent.AwaitConnections(1, "healthy")
+	resume := v.KillAndStopAt("before-NodeUnstageVolume")
+	signalHelpers(agent, syscall.SIGKILL)
+	s.warned(user.UID, "FuseRepairFailed", "gave no answer")
+	rig.Eventually(t, "the taint to go", s.released)
+	resume()
+	s.warned(user.UID, "FuseMountPlugged", v.Staging)
+	s.awaitRepaired(user)
+}
+
 func TestADriverThatRemovesTheStagingDirectoryIsRemountedOnceNoPodWaits(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true, "removes-staging")

@@ -81,16 +81,17 @@ type Healer struct {
 
 // work is what the state machine remembers from one pass to the next.
 type work struct {
-	restages  map[fault.Volume]*restage
-	teardowns map[fault.PodUID]*teardown
-	removals  map[fault.PodUID]*removal
-	aborts    map[uint64]*abort
-	remounts  map[fault.Volume]*remount
-	repairs   map[fault.PodUID]*repair
-	gates     map[fault.PodUID]*readiness
-	seals     seals
-	breaker   breaker
-	turn      turnRecord
+	restages     map[fault.Volume]*restage
+	teardowns    map[fault.PodUID]*teardown
+	removals     map[fault.PodUID]*removal
+	aborts       map[uint64]*abort
+	remounts     map[fault.Volume]*remount
+	repairs      map[fault.PodUID]*repair
+	gates        map[fault.PodUID]*readiness
+	lateUnstages map[fault.Volume]*lateUnstage
+	seals        seals
+	breaker      breaker
+	turn         turnRecord
 	// stopping is set once the agent is being uninstalled.
 	stopping bool
 }
@@ -117,6 +118,7 @@ func New(opts Options) *Healer {
 		work: work{
 			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{},
 			aborts: map[uint64]*abort{}, remounts: map[fault.Volume]*remount{}, repairs: map[fault.PodUID]*repair{}, breaker: breaker{},
+			lateUnstages: map[fault.Volume]*lateUnstage{},
 		},
 		cases: cases{incidents: map[fault.PodUID]*incident{}, counted: map[uint64]bool{}, unhealthy: map[fault.PodUID]time.Time{}},
 	}
@@ -221,6 +223,7 @@ func (h *Healer) act() {
 	admitted := h.admit()
 	h.advanceRestages(admitted)
 	h.advanceRemounts(admitted)
+	h.plugAfterLateUnstages()
 	h.steerTaint()
 	h.removePods(admitted)
 	h.reattachPods(admitted)

@@ -1,6 +1,7 @@
 package heal
 
 import (
+	"fmt"
 	"slices"
 	"time"
 
@@ -82,13 +83,8 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	if !h.seenSince(in.clearSince.Add(settleTime)) || h.awaitsFirstProbe(in.Pod) {
 		return false
 	}
-	// The pod's next container would get a plain directory, and a new incident.
-	if slices.ContainsFunc(h.pass.Snapshot.Leftovers, func(l fault.Leftover) bool { return l.Pod == in.Pod.Key && l.Kind == fault.EmptyTarget }) {
-		return true
-	}
 	if r := h.work.repairs[in.Pod.Key]; r != nil && r.Stage == policy.Unrepaired && r.verified.After(in.opened) && live.stillHas(in.Pod, r.Faults) {
-		h.end(in, report.RepairedInPlace, r.verified, "it was repaired in place, and each running container has a live mount; what the old daemon had not written is lost")
-		return true
+		return h.endRepairInPlace(in, r.verified)
 	}
 	// An unmount on the host takes the dead mount from a container that follows it, and repairs nothing.
 	if f, pod := in.Faults[0], h.Pods.Get(in.Pod.Key); isHostPath(f) && f.State == fault.Dead && pod != nil && !pod.Finished {
@@ -107,6 +103,24 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 		h.end(in, report.Repaired, in.clearSince, "its driver has repaired it, so the pod stays")
 	default:
 		h.end(in, report.Repaired, in.clearSince, "its driver has repaired the host's path; without hostPID the agent cannot see whether that reached the container")
+	}
+	return true
+}
+
+// endRepairInPlace calls no pod repaired that has another volume with nothing mounted, which no container need show.
+func (h *Healer) endRepairInPlace(in *incident, verified time.Time) (over bool) {
+	p := &h.pass
+	empty := slices.IndexFunc(p.Snapshot.Leftovers, func(l fault.Leftover) bool {
+		return l.Pod == in.Pod.Key && l.Kind == fault.EmptyTarget && p.Config.Drivers.Passes(l.Volume.Driver)
+	})
+	switch {
+	case empty < 0:
+		h.end(in, report.RepairedInPlace, verified, "it was repaired in place, and each running container has a live mount; what the old daemon had not written is lost")
+	case !h.seenSince(in.clearSince.Add(restoreTime)):
+		return false // kubelet or the driver may be about to mount it
+	default:
+		h.end(in, report.NeedsPerson, p.Now, fmt.Sprintf("it has a live mount again, but nothing is mounted at %q, "+
+			"where the pod's next container would write to the node's disk; delete the pod and create it again", p.Snapshot.Leftovers[empty].Path))
 	}
 	return true
 }

@@ -65,7 +65,7 @@ func (h *simHelper) checkRemount(what fault.Remount) {
 }
 
 func (h *simHelper) checkHeld(v *simVolume) {
-	if !h.node.tainted && !v.mount.live() {
+	if !h.node.tainted && !v.mount.live() && !h.cfg.DriverSettings.Of(v.Driver).NoHold {
 		h.t.Errorf("%v: %s is being staged again with no taint on", time.Now(), v.Handle)
 	}
 }

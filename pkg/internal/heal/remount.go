@@ -107,10 +107,14 @@ func (h *Healer) advanceRemounts(admitted []policy.Work) {
 		case m.phase == calling && h.paused():
 			m.step.cancel()
 		case m.phase == plugging:
-			what := fault.MountChange{Action: fault.PlugStaging, Path: m.staging}
-			h.changeMount(&m.machine, what, func() { h.Reporter.MountChanged(what, podsOf(m.plan.Users)) })
+			h.plugAfterRemount(&m.machine, m)
 		}
 	}
+}
+
+func (h *Healer) plugAfterRemount(work *machine, after *remount) {
+	what := fault.MountChange{Action: fault.PlugStaging, Path: after.staging}
+	h.changeMount(work, what, func() { h.Reporter.MountChanged(what, podsOf(after.plan.Users)) })
 }
 
 func podsOf(users []policy.RepairUser) (all []*policy.Pod) {
@@ -147,6 +151,8 @@ func (h *Healer) remountEntered(m *remount, from phase) {
 		m.taintAsked = h.pass.Now
 	case calling:
 		h.call(m)
+	case plugging:
+		h.work.lateUnstages[m.plan.Volume] = &lateUnstage{remount: m}
 	case checking:
 		h.pass.soon() // its result is taken before the next plan
 		if m.requests = (fault.Remount{}); from == tainting {

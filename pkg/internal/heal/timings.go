@@ -101,7 +101,7 @@ const (
 	settleTime = time.Second
 	// After arrivalTime with no replacement here, there may be one on another node.
 	arrivalTime = 30 * time.Second
-	// A driver that is said to restore a staging mount gets restoreTime to do so for a replacement.
+	// A driver gets restoreTime to mount an empty target, or a staging mount that it is said to restore for a replacement.
 	restoreTime = 30 * time.Second
 	// startTime is how long a replacement gets to have its volume mounted.
 	startTime = 5 * time.Minute

@@ -97,10 +97,12 @@ func (r *remounting) stage(ctx context.Context) error {
 	if err := errors.Join(makeDirectory(path), g.below.seal(path)); err != nil {
 		return err
 	}
-	if err := r.unstageAndStage(ctx, request); err != nil {
-		return fmt.Errorf("%w; the staging directory was kept immutable, which some drivers cannot work with, since %s waits for the volume", err, r.AwaitedBy)
+	err = r.unstageAndStage(ctx, request)
+	if err == nil || errors.Is(err, fault.ErrTryAgain) || ctx.Err() != nil {
+		return err
 	}
-	return nil
+	return fmt.Errorf("%w; the staging directory was kept immutable for pods that may be waiting for the volume, such as %s; "+
+		"if the driver has to remove that directory, cordon the node and delete those pods", err, r.AwaitedBy)
 }
 
 func (r *remounting) unstageAndStage(ctx context.Context, request fault.Request) error {

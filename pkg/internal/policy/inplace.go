@@ -108,7 +108,9 @@ func (p *planner) planRepairs() {
 		}
 		for _, r := range next.remounts {
 			if remounts[r.Volume] == nil {
-				r.AwaitedBy = p.awaitedBy(r)
+				if r.Stages {
+					r.AwaitedBy = p.awaitedBy(r.Volume)
+				}
 				remounts[r.Volume], work = r, append(work, Work{Kind: Remount, Repair: r})
 			} else {
 				remounts[r.Volume].Users = append(remounts[r.Volume].Users, r.Users...)

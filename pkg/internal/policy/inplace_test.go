@@ -202,6 +202,39 @@ func TestWhenAStagedVolumeIsRemounted(t *testing.T) {
 	}
 }
 
+func TestWhichPodsMayBePublishedDuringARemount(t *testing.T) {
+	claiming := func(claim string) Pod { return Pod{Pending: true, Volumes: []PodVolume{{Claim: claim}}} }
+	for name, c := range map[string]struct {
+		arrange func(*node)
+		want    string
+	}{
+		"no other pod":                         {func(*node) {}, ""},
+		"one that has the dead mount":          {func(n *node) { n.user("other", Pod{}, fault.Dead) }, ""},
+		"one with the same claim":              {func(n *node) { n.pod("other", claiming("data")) }, "ns/other"},
+		"one with another claim of the volume": {func(n *node) { n.pod("other", claiming("second")) }, "ns/other"},
+		"one with another volume":              {func(n *node) { n.pod("other", claiming("direct")) }, ""},
+		"one whose claim has not been read":    {func(n *node) { n.pod("other", claiming("unread")) }, "ns/other"},
+		"that one, and one that is known":      {func(n *node) { n.pod("a", claiming("unread")); n.pod("b", claiming("data")) }, "ns/b"},
+		"one with a record from before a boot": {func(n *node) { n.user("other", Pod{}, fault.Healthy) }, "ns/other"},
+		"the pod's own init container": {func(n *node) {
+			n.pods["pod"].Pending, n.pods["pod"].Volumes[0].Mounts = true, []VolumeMount{{Path: "/data"}}
+			n.Snapshot.Faults[0].Where = fault.InContainer
+		}, ""},
+	} {
+		n := newRepairingNode(first)
+		n.stage(fault.DeadShared)
+		n.Claims[Claim{"ns", "second"}] = n.Claims[Claim{"ns", "data"}]
+		n.Claims[Claim{"ns", "direct"}] = Answer[Source]{Value: Source{Kind: fault.CSI, Volume: direct}, Known: true}
+		n.user("pod", Pod{}, fault.Dead)
+		c.arrange(n)
+		if plan := n.Plan(); len(plan.Work) != 1 || plan.Work[0].Kind != Remount {
+			t.Errorf("%s: the work is %q", name, outline(plan))
+		} else if got := plan.Work[0].Repair.AwaitedBy; got != c.want {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}
+
 func TestWhenAHostMountIsReattached(t *testing.T) {
 	type wanted = repairWanted
 	for name, c := range map[string]struct {

@@ -100,21 +100,29 @@ func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
 	}
 }
 
-// awaitedBy names a pod that is on the node already, and is yet to be published from a staging directory that is to be bare.
-func (p *planner) awaitedBy(r *Repair) string {
-	if !r.Stages {
-		return ""
-	}
-	staged := &StagedVolume{Staging: p.Snapshot.Stagings[r.Volume]}
-	p.findUsers(staged)
-	for _, pod := range staged.Users {
-		isTarget := func(f fault.Fault) bool { return f.Pod == pod.Key && f.Volume == r.Volume && f.Where == fault.OnHost }
-		if staged.waiting(pod) && !slices.ContainsFunc(p.Snapshot.Faults, isTarget) {
-			return "pod " + pod.String()
+// awaitedBy names a pod that is on the node already, and may yet be published from a staging directory that is to be bare.
+// It goes by the volume behind each claim, since two can have the same. A claim that has not been read counts.
+func (p *planner) awaitedBy(volume fault.Volume) string {
+	isPublished := func(f fault.Fault) bool { return f.Volume == volume && f.Where != fault.AtStaging }
+	var waiting, mayWait []string
+	for _, pod := range p.Pods.All() {
+		if c := p.plan.Cases[pod.Key]; pod.Ready || pod.Finished || pod.Terminating() || c != nil && slices.ContainsFunc(c.Faults, isPublished) {
+			continue
+		}
+		for _, claim := range pod.Claims() {
+			if answer := p.claim(claim); !answer.Known {
+				mayWait = append(mayWait, pod.String())
+			} else if answer.Value.Volume == volume {
+				waiting = append(waiting, pod.String())
+			}
 		}
 	}
-	if len(staged.lookups) > 0 {
-		return "a pod whose claim has not been read"
+	switch {
+	case len(waiting) > 0:
+		return slices.Min(waiting)
+	case len(mayWait) > 0:
+		return slices.Min(mayWait)
+	default:
+		return ""
 	}
-	return ""
 }

@@ -261,10 +261,10 @@ func (r *Reporter) tellAll(all []*policy.Pod, reason EventReason, warning bool, 
 	ownerOnly := reason == PodHealed || reason == PodNotHealed || reason == NotSeen
 	told := map[corev1.ObjectReference]bool{}
 	for _, pod := range all {
-		if !ownerOnly {
+		owner, owned := ownerReference(pod)
+		if !ownerOnly || !owned {
 			r.events.add(podReference(pod), reason, warning, message)
 		}
-		owner, owned := ownerReference(pod)
 		if !owned || told[owner] {
 			continue
 		}

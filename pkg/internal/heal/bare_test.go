@@ -1,0 +1,87 @@
+package heal
+
+import (
+	"testing"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/profile"
+)
+
+// These tests are about the paths that a remount leaves bare. The world fails any in which a container can write to one.
+
+func TestAPodThatWaitsForAVolumeCannotWriteToWhatAKilledRemountHasLeft(t *testing.T) {
+	for name, c := range map[string]struct {
+		quirks []quirk
+		noHold bool
+	}{
+		"a plain driver":               {},
+		"a driver that remembers":      {quirks: []quirk{unstageFailsOnDead}},
+		"with no taint and no restage": {noHold: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, 0, func(w *world) {
+				v := w.volume(true, c.quirks...)
+				if c.noHold {
+					w.cfg.Restage, w.cfg.DriverSettings[plainDriver] = false, profile.Profile{NoHold: true}
+				}
+				bare := w.barePod(config.RepairFirst, v)
+				w.change(func() {
+					w.driverDown = true
+					w.workload(1, time.Second, v).Owner = policy.Owner{}
+					v.mount.kill()
+				})
+				w.run(time.Second, tick, nil)
+				waiting := w.pods[1]
+				w.strike(detachStagingStep, agentKilled)
+				w.change(w.restartDriver)
+				time.Sleep(15 * time.Second) // in which kubelet is still backing off
+				w.expect("a bare staging directory, and a pod that is not published", func() bool { return v.mount == nil && len(waiting.targets) == 0 })
+				w.stop(w.agents[0])
+				w.run(time.Second, tick, nil)
+				w.expect("a container that cannot write there", func() bool { return waiting.container != nil && !waiting.onDisk() })
+
+				w.start()
+				w.run(time.Minute, tick, nil)
+				w.expect("an Event for a person", func() bool { return w.saw(waiting.Name, "FuseMountMissing") })
+				w.change(func() { w.terminate(waiting) })
+				w.calmDown()
+				w.expect("a repair, and nothing left behind", func() bool { return bare.whole() && w.settled() })
+			})
+		})
+	}
+}
+
+func TestAnUnstageThatIsCarriedOutLateLeavesNothingBare(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(true)
+		bare := w.barePod(config.RepairFirst, v)
+		w.strike(unstageStep, hangs)
+		w.killAll()
+		w.run(time.Minute, tick, func() bool { return w.saw(bare.Name, "FuseRepairFailed") && !w.node.tainted })
+		for range 2 { // the calls of several attempts may be queued
+			w.change(func() { v.mount, v.emptied = nil, time.Now() })
+			w.run(tick, tick, nil)
+			w.expect("a plug", func() bool { return v.mount != nil && v.mount.Plug })
+		}
+		w.change(func() { w.workload(1, time.Second, v) })
+		w.calmDown()
+		w.expect("a repair, and nothing left behind", func() bool { return bare.whole() && w.settled() })
+	})
+}
+
+func TestAPodWithAnotherVolumeUnmountedIsReportedAndNotCalledRepaired(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		dead, unmounted := w.volume(false), w.volume(false)
+		bare := w.barePod(config.RepairFirst, dead, unmounted)
+		w.change(func() {
+			bare.container[dead].kill()
+			bare.stopContainer()
+			w.runtimeDown, bare.targets[unmounted].conn = true, nil
+		})
+		w.run(time.Minute, tick, nil)
+		w.expect("a remount, and no Event of a repair", func() bool { return bare.targets[dead].conn.live() && !w.saw("Repaired") })
+		w.expect("an Event that names the path", func() bool { return w.saw("Pod/"+bare.Name, "FuseNotHealed", bare.path(unmounted)) })
+	})
+}

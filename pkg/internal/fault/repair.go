@@ -101,3 +101,6 @@ type Remounted map[PodUID]string
 
 // ErrTryAgain marks a failure that says nothing about the next attempt, as when a plugin is restarting.
 var ErrTryAgain = errors.New("this may pass")
+
+// ErrUnanswered marks a remount that has ended without waiting for the driver.
+var ErrUnanswered = errors.New("the driver may still carry out the last call")

@@ -53,13 +53,19 @@ func TestAPodThatWaitsForAVolumeCannotWriteToWhatAKilledRemountHasLeft(t *testin
 	}
 }
 
+// failUnstage returns once a bare pod's remount has failed at the unstage, and the taint has gone.
+func (w *world) failUnstage(what accident) (*simVolume, *simPod) {
+	v := w.volume(true, unstageFailsOnDead)
+	bare := w.barePod(config.RepairFirst, v)
+	w.change(func() { w.helper = helperTrouble{rate: 1, only: unstageStep, accident: what} })
+	w.killAll()
+	w.run(2*time.Minute, tick, func() bool { return w.saw(bare.Name, "FuseRepairFailed") && !w.node.tainted })
+	return v, bare
+}
+
 func TestAnUnstageThatIsCarriedOutLateLeavesNothingBare(t *testing.T) {
 	simulate(t, 0, func(w *world) {
-		v := w.volume(true)
-		bare := w.barePod(config.RepairFirst, v)
-		w.strike(unstageStep, hangs)
-		w.killAll()
-		w.run(time.Minute, tick, func() bool { return w.saw(bare.Name, "FuseRepairFailed") && !w.node.tainted })
+		v, bare := w.failUnstage(hangs)
 		for range 2 { // the calls of several attempts may be queued
 			w.change(func() { v.mount, v.emptied = nil, time.Now() })
 			w.run(tick, tick, nil)
@@ -71,17 +77,40 @@ func TestAnUnstageThatIsCarriedOutLateLeavesNothingBare(t *testing.T) {
 	})
 }
 
-func TestAPodWithAnotherVolumeUnmountedIsReportedAndNotCalledRepaired(t *testing.T) {
+func TestALatePlugThatFailsIsReportedOnce(t *testing.T) {
 	simulate(t, 0, func(w *world) {
-		dead, unmounted := w.volume(false), w.volume(false)
-		bare := w.barePod(config.RepairFirst, dead, unmounted)
-		w.change(func() {
-			bare.container[dead].kill()
-			bare.stopContainer()
-			w.runtimeDown, bare.targets[unmounted].conn = true, nil
-		})
-		w.run(time.Minute, tick, nil)
-		w.expect("a remount, and no Event of a repair", func() bool { return bare.targets[dead].conn.live() && !w.saw("Repaired") })
-		w.expect("an Event that names the path", func() bool { return w.saw("Pod/"+bare.Name, "FuseNotHealed", bare.path(unmounted)) })
+		v, bare := w.failUnstage(hangs)
+		w.change(func() { v.mount, w.helper.changesFail, w.driverDown = nil, true, true })
+		w.run(3*time.Minute, tick, nil)
+		w.expect("one Event", func() bool { return w.count("Pod/"+bare.Name, "cannot be plugged", "cordon the node") == 1 })
 	})
+}
+
+func TestNoPlugGetsInADriversWayIfEveryCallWasAnswered(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v, _ := w.failUnstage(fails)
+		w.change(func() { v.mount = nil })
+		w.run(time.Second, tick, nil)
+		w.expect("the path as the driver has left it", func() bool { return v.mount == nil })
+	})
+}
+
+func TestAPodWithAnotherVolumeUnmountedIsReportedAndNotCalledRepaired(t *testing.T) {
+	for _, failsAtFirst := range []bool{false, true} {
+		simulate(t, 0, func(w *world) {
+			dead, unmounted := w.volume(false), w.volume(false)
+			bare := w.barePod(config.RepairFirst, dead, unmounted)
+			if failsAtFirst {
+				w.strike(publishStep, fails)
+			}
+			w.change(func() {
+				bare.container[dead].kill()
+				bare.stopContainer()
+				w.runtimeDown, bare.targets[unmounted].conn = true, nil
+			})
+			w.run(time.Minute, tick, nil)
+			w.expect("a remount, and no Event of a repair", func() bool { return bare.targets[dead].conn.live() && !w.saw("Repaired") })
+			w.expect("an Event that names the path", func() bool { return w.saw("Pod/"+bare.Name, "FuseMountMissing", bare.path(unmounted)) })
+		})
+	}
 }

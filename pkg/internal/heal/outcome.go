@@ -1,7 +1,6 @@
 package heal
 
 import (
-	"fmt"
 	"slices"
 	"time"
 
@@ -119,8 +118,8 @@ func (h *Healer) endRepairInPlace(in *incident, verified time.Time) (over bool) 
 	case !h.seenSince(in.clearSince.Add(restoreTime)):
 		return false // kubelet or the driver may be about to mount it
 	default:
-		h.end(in, report.NeedsPerson, p.Now, fmt.Sprintf("it has a live mount again, but nothing is mounted at %q, "+
-			"where the pod's next container would write to the node's disk; delete the pod and create it again", p.Snapshot.Leftovers[empty].Path))
+		h.Reporter.Unmounted(in.Case, p.Snapshot.Leftovers[empty].Path)
+		h.end(in, report.NeedsPerson, p.Now, "")
 	}
 	return true
 }

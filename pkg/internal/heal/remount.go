@@ -152,7 +152,9 @@ func (h *Healer) remountEntered(m *remount, from phase) {
 	case calling:
 		h.call(m)
 	case plugging:
-		h.work.lateUnstages[m.plan.Volume] = &lateUnstage{remount: m}
+		if errors.Is(m.step.err, fault.ErrUnanswered) {
+			h.work.lateUnstages[m.plan.Volume] = &lateUnstage{machine{subject: "late unstage of " + m.plan.Volume.Handle, phase: idle}, m}
+		}
 	case checking:
 		h.pass.soon() // its result is taken before the next plan
 		if m.requests = (fault.Remount{}); from == tainting {

@@ -1,9 +1,14 @@
 package heal
 
-import "github.com/fusewatch/fusewatch/pkg/internal/fault"
+import (
+	"fmt"
 
-// lateUnstage is a volume whose remount has failed. The driver may still carry out an unstage
-// that it has not answered, when the node is no longer tainted and the directory no longer sealed.
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+)
+
+// lateUnstage is a volume whose remount has left a call unanswered. The driver may yet unmount the
+// staging path, when the node is no longer tainted and the directory no longer sealed. Its phase is idle or plugging.
 type lateUnstage struct {
 	machine
 	remount *remount
@@ -14,15 +19,34 @@ type lateUnstage struct {
 func (h *Healer) plugAfterLateUnstages() {
 	for volume, late := range h.work.lateUnstages {
 		staging, broken := h.pass.Snapshot.Stagings[volume]
-		// kubelet unstages no volume that pods have, so the path is not bare in passing.
-		exposed := staging.Supply == fault.Bare && len(staging.Pods) > 0
-		switch next := h.work.remounts[volume]; {
-		case !broken:
+		if !broken {
 			delete(h.work.lateUnstages, volume)
-		case !exposed, next != nil && next.hasCalled():
-			late.change.needless = false
-		case !late.change.needless: // if it was, the driver has removed the directory
+			continue
+		}
+		wanted, next := idle, h.work.remounts[volume]
+		// kubelet unstages no volume that pods have, so only another remount has the path bare in passing.
+		if staging.Supply == fault.Bare && len(staging.Pods) > 0 && (next == nil || !next.hasCalled()) {
+			wanted = plugging
+		}
+		if late.phase != wanted {
+			h.enter(&late.machine, wanted)
+		}
+		switch {
+		case late.phase == idle:
+		case late.change.needless: // the driver has removed the directory
+		case late.change.err != nil && h.pass.passed(late.entered.Add(plugTime)):
+			h.reportUnplugged(late)
+			delete(h.work.lateUnstages, volume)
+		default:
 			h.plugAfterRemount(&late.machine, late.remount)
 		}
+	}
+}
+
+func (h *Healer) reportUnplugged(late *lateUnstage) {
+	why := fmt.Sprintf("the staging directory %q has become bare after a remount, and cannot be plugged: %v; "+
+		"cordon the node, since a new pod would write to its disk", late.remount.staging, late.change.err)
+	for _, user := range late.remount.plan.Users {
+		h.Reporter.RepairFailed(*user.Case, policy.Remount, why, true)
 	}
 }

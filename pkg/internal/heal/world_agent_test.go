@@ -2,6 +2,7 @@ package heal
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"log/slog"
 	"maps"
@@ -257,6 +258,9 @@ func (w *world) addTarget(s *fault.Snapshot, p *simPod, v *simVolume, t *target)
 // Where the real one would refuse that device as live, it fails the test.
 func (a *simAgent) Change(ctx context.Context, change fault.MountChange) (changed bool, err error) {
 	err = a.runHelper(ctx, func(h *simHelper) error {
+		if h.helper.changesFail {
+			return errors.New("the kernel refuses")
+		}
 		apply := func(d *directory, effect func() bool) error {
 			if h.sleep(context.Background(), 5*time.Millisecond); change.Action != fault.Clear {
 				if err := h.awaitLock(d); err != nil {

@@ -56,8 +56,8 @@ type helperTrouble struct {
 	only     helperStep
 	accident accident // or a random one, if none
 	once     bool
-	// These two last.
-	cannotRun, daemonsEndAtOnce bool
+	// These last.
+	cannotRun, daemonsEndAtOnce, changesFail bool
 }
 
 func (w *world) accidentAt(step helperStep) accident {

@@ -35,6 +35,9 @@ func (a *simAgent) Remount(ctx context.Context, what fault.Remount) (fault.Remou
 	if errors.Is(err, errKilled) {
 		results = nil
 	}
+	if errors.Is(err, errKilled) || err != nil && ctx.Err() != nil {
+		err = fmt.Errorf("%w; %w", err, fault.ErrUnanswered)
+	}
 	return results, err
 }
 

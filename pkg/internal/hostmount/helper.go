@@ -68,6 +68,9 @@ func (c Changer) Reattach(ctx context.Context, what fault.Reattach) ([]fault.Hol
 // Remount takes up to tidyTime after ctx has ended, to leave no path bare. Call Unseal afterwards in any case.
 func (c Changer) Remount(ctx context.Context, what fault.Remount) (fault.Remounted, error) {
 	r, err := run(ctx, request{Dir: c.Dir, Remount: &what}, tidyTime)
+	if replied := errors.As(err, new(helperError)); err != nil && (!replied || ctx.Err() != nil) {
+		err = fmt.Errorf("%w; %w", err, fault.ErrUnanswered)
+	}
 	return r.Remounted, err
 }
 

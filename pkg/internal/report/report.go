@@ -142,6 +142,13 @@ func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string,
 	}
 }
 
+// Unmounted tells of a pod that has been repaired in place, but has another volume with nothing on its target.
+func (r *Reporter) Unmounted(c policy.Case, target string) {
+	message := fmt.Sprintf("Volume %q of pod %s has a live mount again, but nothing is mounted at %q, "+
+		"where the pod's next container would write to the node's disk. Delete the pod and create it again.", c.Faults[0].Name, c.Pod.Name, target)
+	r.tellAll([]*policy.Pod{c.Pod}, MountMissing, true, message, "pod", c.Pod.String(), "path", target)
+}
+
 // Aborted records the end of a hung connection, for the pods that are now to be healed.
 func (r *Reporter) Aborted(hang *policy.Hang) {
 	r.Metrics.aborts.Inc()
@@ -261,10 +268,10 @@ func (r *Reporter) tellAll(all []*policy.Pod, reason EventReason, warning bool, 
 	ownerOnly := reason == PodHealed || reason == PodNotHealed || reason == NotSeen
 	told := map[corev1.ObjectReference]bool{}
 	for _, pod := range all {
-		owner, owned := ownerReference(pod)
-		if !ownerOnly || !owned {
+		if !ownerOnly {
 			r.events.add(podReference(pod), reason, warning, message)
 		}
+		owner, owned := ownerReference(pod)
 		if !owned || told[owner] {
 			continue
 		}

@@ -82,8 +82,12 @@ func TestAnUnstageThatOutlivesItsHelperLeavesNothingBare(t *testing.T) {
 	signalHelpers(agent, syscall.SIGKILL)
 	s.warned(user.UID, "FuseRepairFailed", "gave no answer")
 	rig.Eventually(t, "the taint to go", s.released)
+	// The pause shows that the plug is not the next remount's.
+	s.configFlag("{repair: first, dryRun: true}")
+	agent.AwaitMetric(1, "fusewatch_dry_run")
 	resume()
 	s.warned(user.UID, "FuseMountPlugged", v.Staging)
+	s.configFlag("repair: first")
 	s.awaitRepaired(user)
 }
 

@@ -137,6 +137,33 @@ func TestAMountAtAnotherPathThanTheSpecsIsMatchedByElimination(t *testing.T) {
 	s.ignored(mayBeItsOwn)
 }
 
+func TestAStartingContainerIsNotBlamedForTheHostsMounts(t *testing.T) {
+	s := newScene(t)
+	// Most hosts have their own mounts on the root file system, as the scratch folder usually is.
+	point, err := os.MkdirTemp(os.Getenv("SANDBOX_SCRATCH"), "")
+	rig.Check(t, err)
+	hosts := rig.Serve(t, nil, point)
+	begin := func(path string) (*corev1.Pod, *rig.Daemon, func()) {
+		claim := s.NewVolume(t, s.Namespace, rig.Direct, nil)
+		pod := s.Pod(rig.With(rig.Claim(claim), rig.At(path)))
+		daemon := rig.Serve(t, nil, s.VolumePath(pod, rig.Direct, claim))
+		return pod, daemon, s.BeginContainer(pod, daemon.Path, path)
+	}
+	elsewhere, _, _ := begin("/data")
+	atThatPath, _, _ := begin(point)
+	broken, own, finish := begin("/data")
+	hosts.Kill()
+	own.Kill()
+	s.restart(own)
+	s.start(scanOften)
+	s.settle()
+	s.ignored(elsewhere, atThatPath)
+
+	// Until now, only a starting container has had this pod's dead mount.
+	finish()
+	s.AwaitDeleted(broken)
+}
+
 func TestADriverMayBeDeclaredToMeanItsPlainStagingDirectory(t *testing.T) {
 	s := newScene(t)
 	reported, declared := s.Pod(), s.Pod()

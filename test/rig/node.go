@@ -296,17 +296,38 @@ func (n *Node) StartContainer(pod *corev1.Pod, from, to string) *Process {
 	return startContainer(n.T, pod, from, to, "private")
 }
 
+// BeginContainer stops where a runtime has made a container's mounts, but has not yet given it its own root.
+func (n *Node) BeginContainer(pod *corev1.Pod, from, to string) (finish func()) {
+	n.T.Helper()
+	Check(n.T, os.MkdirAll(n.Dir+"/pods/"+string(pod.UID), 0o755))
+	hold := TempDir(n.T)
+	container := launchContainer(n.T, pod, from, to, "slave", hold)
+	container.Await("mounted")
+	return func() {
+		Check(n.T, os.Remove(hold))
+		container.Await("ready")
+	}
+}
+
 func startContainer(t T, pod *corev1.Pod, from, to, propagation string) *Process {
+	t.Helper()
+	container := launchContainer(t, pod, from, to, propagation, "")
+	container.Await("ready")
+	return container
+}
+
+// launchContainer keeps the host's root for as long as the path hold exists.
+func launchContainer(t T, pod *corev1.Pod, from, to, propagation, hold string) *Process {
 	t.Helper()
 	// Like a runtime, it mounts the container's root on the host.
 	root := TempDir(t)
 	Mountpoint(t, root)
 	Check(t, unix.Mount("tmpfs", root, "tmpfs", 0, ""))
-	const script = `root=$1 from=$2 to=$3
-cd $root && mkdir -p old .$to && cp $(which busybox) .
-mount --rbind $from .$to && pivot_root . old && /busybox umount -l /old
-echo ready && exec /busybox sleep 9999`
-	container := Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", JoinPod(pod)+script, "sh", root, from, to)
-	container.Await("ready")
-	return container
+	const script = `root=$1 from=$2 to=$3 hold=$4
+cd $root; mkdir -p old .$to; cp $(which busybox) .
+mount --rbind $from .$to; echo mounted
+while [ -e "$hold" ]; do sleep 0.1; done
+pivot_root . old; /busybox umount -l /old
+echo ready; exec /busybox sleep 9999`
+	return Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", JoinPod(pod)+script, "sh", root, from, to, hold)
 }

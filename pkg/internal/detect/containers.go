@@ -20,6 +20,8 @@ type sighting struct {
 	hides   mounts.Folder
 	// ours is false for the pod of another kubelet, such as one that runs in a container here.
 	ours bool
+	// starting is as in kubelet.View. Such a sighting is no use of the mount, but a reason to look again.
+	starting bool
 }
 
 // census is what containers have of the connections that are followed though they are up. It lasts until the next reading.
@@ -43,19 +45,21 @@ func (w *viewer) readContainers(v *view, in interest) {
 		for m := range container.Table.Visible(wanted) {
 			// A pod that mounts kubelet's directory sees every volume; none of them is its own.
 			if in.looksFor(m.Device) && !w.dir.Contains(m.Path) {
-				found[m.Device] = append(found[m.Device], sighting{pod, m.Path, placingOf(m, image), m.On, ours})
+				found[m.Device] = append(found[m.Device], sighting{pod, m.Path, placingOf(m, image), m.On, ours, container.Starting})
 			}
 			if use, ok := w.bareTarget(pod, m); ok && !slices.Contains(v.plain, use) {
 				v.plain = append(v.plain, use)
 			}
-			if point, ok := bareMountPoint(m, in.points); ok && ours {
+			if point, ok := bareMountPoint(m, in.points); ok && ours && !container.Starting {
 				w.census.bare = append(w.census.bare, fault.Fault{
 					Use: fault.Use{Pod: pod, Path: m.Path}, Condition: fault.Condition{State: fault.Missing},
 					Where: fault.InContainer, HostPoints: []string{point},
 				})
 			}
 		}
-		w.census.mountPoints[pod] = append(w.census.mountPoints[pod], container.Table.Paths()...)
+		if !container.Starting {
+			w.census.mountPoints[pod] = append(w.census.mountPoints[pod], container.Table.Paths()...)
+		}
 	})
 	w.rebound = slices.DeleteFunc(w.rebound, func(use fault.Use) bool { return !slices.Contains(v.plain, use) })
 	sighted := map[fault.PodUID]bool{}

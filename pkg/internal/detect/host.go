@@ -87,12 +87,13 @@ func (r *records) probeTargets(c *conn) []mounts.Mount {
 	}
 }
 
-// sightingsOf returns a connection's mounts in containers, as far as they have been looked for.
+// sightingsOf returns a connection's mounts in containers that have started, as far as they have been looked for.
 func (r *records) sightingsOf(c *conn) []sighting {
+	all := r.view.census.holders[c.id]
 	if c.end != nil {
-		return r.view.sightings[c.id]
+		all = r.view.sightings[c.id]
 	}
-	return r.view.census.holders[c.id]
+	return slices.DeleteFunc(slices.Clone(all), func(seen sighting) bool { return seen.starting })
 }
 
 // hostUsers leaves out the pods that have the mount only because they have a folder above it.

@@ -7,6 +7,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -69,7 +70,18 @@ func mountNamespace(pid string) string {
 type View struct {
 	Pod   fault.PodUID
 	Table *mounts.Table
+	// Starting is set while the runtime has not given the container its own root.
+	// The table is then a copy of the host's, with every mount of the node in it.
+	Starting bool
 }
+
+var hostRoot = sync.OnceValue(func() mounts.Folder {
+	table, err := mounts.Read(mounts.Host)
+	if err != nil {
+		return mounts.Folder{}
+	}
+	return table.FolderAt("/")
+})
 
 // Views calls visit for each running container. It reads only /proc, never a
 // container's paths: those could block, or lead anywhere.
@@ -91,7 +103,7 @@ func Views(visit func(View)) {
 		}
 		if err == nil {
 			seen[namespace] = true
-			visit(View{pod, table})
+			visit(View{Pod: pod, Table: table, Starting: table.FolderAt("/") == hostRoot()})
 		}
 	}
 }

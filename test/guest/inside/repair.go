@@ -34,10 +34,12 @@ func newRepairScene(t rig.T, node *rig.Node) *repairScene {
 	return s
 }
 
-// A guest's root is its initramfs, from which there is no pivoting, and beneath whose own mounts nothing can go. So /data is a link.
+// A guest's root is its initramfs, from which there is no pivoting. So the container's own is moved on top, as runc's --no-pivot does.
 func (s *repairScene) startContainer(user *rig.User, from, mode string) {
-	const script = `mkdir -p /tmp/data; ln -sfn tmp/data /data; mount --bind "$1" /tmp/data; mount -o remount,bind,"$2" /tmp/data
-for path in $(grep /pods/ /proc/mounts | cut -d' ' -f2); do umount -l $path; done; echo ready; exec sleep 9999`
+	const script = `mkdir -p /image; mount -t tmpfs tmpfs /image; cd /image; mkdir data; cp /bin/busybox .
+mount --bind "$1" data; mount -o remount,bind,"$2" /image/data
+for path in $(grep /pods/ /proc/mounts | cut -d' ' -f2); do umount -l $path; done
+mount --move . /; exec chroot . /busybox sh -c 'echo ready; exec /busybox sleep 9999'`
 	user.Container = rig.Start(s.t, "unshare", "--mount", "--propagation", "private", "sh", "-ec", rig.JoinPod(user.Pod)+script, "sh", from, mode)
 	user.Container.Await("ready")
 }
@@ -61,7 +63,7 @@ func (s *repairScene) repairTwice(depth int) {
 	s.killAgain(s.whole)
 	rig.Eventually(t, "the second repair", s.whole.Works)
 	table := rig.Read(t, fmt.Sprint("/proc/", s.whole.Container.PID, "/mountinfo"))
-	if strings.Count(table, " /tmp/data ro,") != depth || strings.Count(table, " /tmp/data ") != depth {
+	if strings.Count(table, " /data ro,") != depth || strings.Count(table, " /data ") != depth {
 		t.Errorf("want %d read-only mounts at /data:\n%s", depth, table)
 	}
 }

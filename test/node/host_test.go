@@ -6,6 +6,7 @@ import (
 	"os"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
@@ -157,11 +158,21 @@ func TestAStartingContainerIsNotBlamedForTheHostsMounts(t *testing.T) {
 	s.restart(own)
 	s.start(scanOften)
 	s.settle()
-	s.ignored(elsewhere, atThatPath)
+	s.ignored(elsewhere, atThatPath, broken)
 
 	// Until now, only a starting container has had this pod's dead mount.
 	finish()
 	s.AwaitDeleted(broken)
+}
+
+func TestAHostMountIsFollowedOnceItsSlowUserHasStarted(t *testing.T) {
+	s := newScene(t)
+	daemon := rig.Serve(t, nil, rig.TempDir(t))
+	finish := s.BeginContainer(s.Pod(rig.With(rig.HostPath(daemon.Path), rig.At("/host"))), daemon.Path, "/host")
+	agent := s.start(scanOften)
+	time.Sleep(10 * time.Second) // the agent reads containers' tables for 5 s after a change of the host's mounts
+	finish()
+	agent.AwaitMetric(1, "fusewatch_connections", `driver="hostPath"`, `state="healthy"`)
 }
 
 func TestADriverMayBeDeclaredToMeanItsPlainStagingDirectory(t *testing.T) {

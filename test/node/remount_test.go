@@ -91,6 +91,19 @@ func TestAnUnstageThatOutlivesItsHelperLeavesNothingBare(t *testing.T) {
 	s.awaitRepaired(user)
 }
 
+func TestAnUnstageThatOutlivesItsPluginLeavesNothingBare(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user := v.User(rig.Unowned)
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	v.KillAndStopAt("before-NodeUnstageVolume")
+	v.Plugin.Kill()
+	rig.Eventually(t, "the taint to go", s.released)
+	// This is what a mount service does that the plugin has handed the work to.
+	rig.Check(t, unix.Unmount(v.Staging, unix.MNT_DETACH))
+	s.warned(user.UID, "FuseMountPlugged", v.Staging)
+}
+
 func TestADriverThatRemovesTheStagingDirectoryIsRemountedOnceNoPodWaits(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true, "removes-staging")

@@ -15,6 +15,7 @@ type Volume struct {
 	Staging      string // empty if it is not staged
 	node         *Node
 	daemons      []*Daemon
+	Plugin       *Process
 }
 
 // StartVolume starts the driver, and stages the volume if it is to be staged. See test/fixture for the quirks.
@@ -24,7 +25,7 @@ func (n *Node) StartVolume(staged bool, quirks ...string) *Volume {
 	n.DeclareDriver(n.T, v.Driver, `"attachRequired":false`)
 	v.Name = n.NewVolume(n.T, n.Namespace, v.Driver, map[string]string{"quirks": strings.Join(quirks, ",")})
 	Check(n.T, os.MkdirAll(n.Data+"/"+v.Name+"/sub", 0o755))
-	n.StartPlugin(v.Driver, fmt.Sprint("-stage=", staged))
+	v.Plugin = n.StartPlugin(v.Driver, fmt.Sprint("-stage=", staged))
 	if staged {
 		v.Staging = n.StagingPath(v.Driver, v.Name)
 		v.serve(v.Staging)

@@ -31,6 +31,7 @@ type census struct {
 	// bare has the containers' mounts of a folder that a host mount should hide.
 	bare        []fault.Fault
 	mountPoints map[fault.PodUID][]string
+	anyStarting bool
 }
 
 func (w *viewer) readContainers(v *view, in interest) {
@@ -41,10 +42,15 @@ func (w *viewer) readContainers(v *view, in interest) {
 	kubelet.Views(func(container kubelet.View) {
 		pod, ours := container.Pod, w.dir.HasPod(container.Pod)
 		v.running[pod] = true
+		w.census.anyStarting = w.census.anyStarting || ours && container.Starting
 		image, _ := container.Table.Containing("/")
 		for m := range container.Table.Visible(wanted) {
-			// A pod that mounts kubelet's directory sees every volume; none of them is its own.
-			if in.looksFor(m.Device) && !w.dir.Contains(m.Path) {
+			// A pod that mounts kubelet's directory sees every volume, and so does one that is starting. None of them is its own.
+			kubelets := w.dir.Contains(m.Path)
+			if container.Starting && kubelets {
+				continue
+			}
+			if in.looksFor(m.Device) && !kubelets {
 				found[m.Device] = append(found[m.Device], sighting{pod, m.Path, placingOf(m, image), m.On, ours, container.Starting})
 			}
 			if use, ok := w.bareTarget(pod, m); ok && !slices.Contains(v.plain, use) {
@@ -128,7 +134,9 @@ func (s *surveyor) censusDue(in interest) bool {
 	if in.first || in.urgent {
 		return true
 	}
-	if last.After(s.mountsChanged.Add(containerStartTime)) && in.why != onRequest {
+	// Nothing announces that a slow container has got its own root.
+	unfinished := s.viewer.census.anyStarting && in.why == onScan
+	if last.After(s.mountsChanged.Add(containerStartTime)) && in.why != onRequest && !unfinished {
 		return false
 	}
 	pause := censusPause - time.Since(last)

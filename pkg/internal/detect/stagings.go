@@ -55,7 +55,7 @@ func (r *records) suspectStagings(c *conn) {
 	for _, use := range c.links {
 		volumes = append(volumes, use.Volume)
 	}
-	for _, seen := range r.view.sightings[c.id] {
+	for _, seen := range r.sightingsOf(c) {
 		if use := c.volumeOf(seen.pod); r.layout.occupied(use.Path) {
 			volumes = append(volumes, use.Volume)
 		}

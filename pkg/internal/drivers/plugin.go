@@ -18,6 +18,8 @@ type Plugin struct {
 	client       *grpc.ClientConn
 	node         csi.NodeClient
 	capabilities []csi.NodeServiceCapability_RPC_Type
+	// Unanswered is set once a call has ended in a way that leaves open whether it will be carried out.
+	Unanswered bool
 }
 
 // Connect asks a plugin what it can do.
@@ -51,7 +53,7 @@ func (p *Plugin) Stages() bool {
 // Unstage is given the request with which the volume is staged, for what its errors may reveal.
 func (p *Plugin) Unstage(ctx context.Context, handle, staging string, r fault.Request) error {
 	_, err := p.node.NodeUnstageVolume(ctx, &csi.NodeUnstageVolumeRequest{VolumeId: handle, StagingTargetPath: staging})
-	return explain("NodeUnstageVolume", r, err)
+	return p.explain("NodeUnstageVolume", r, err)
 }
 
 // Stage stages a volume.
@@ -60,7 +62,7 @@ func (p *Plugin) Stage(ctx context.Context, handle, staging string, r fault.Requ
 		VolumeId: handle, StagingTargetPath: staging, VolumeCapability: p.capabilityFor(r),
 		PublishContext: r.Attachment, VolumeContext: r.Attributes, Secrets: r.Secrets,
 	})
-	return explain("NodeStageVolume", r, err)
+	return p.explain("NodeStageVolume", r, err)
 }
 
 // Publish publishes a volume. It leaves the staging path out where kubelet does.
@@ -72,7 +74,7 @@ func (p *Plugin) Publish(ctx context.Context, handle, staging, target string, r 
 		VolumeId: handle, StagingTargetPath: staging, TargetPath: target, VolumeCapability: p.capabilityFor(r), Readonly: r.ReadOnly,
 		PublishContext: r.Attachment, VolumeContext: r.Attributes, Secrets: r.Secrets,
 	})
-	return explain("NodePublishVolume", r, err)
+	return p.explain("NodePublishVolume", r, err)
 }
 
 func (p *Plugin) capabilityFor(r fault.Request) *csi.VolumeCapability {
@@ -104,11 +106,15 @@ func (p *Plugin) accessMode(mode fault.AccessMode) csi.VolumeCapability_AccessMo
 
 // explain drops the plugin's own words if it has a Secret. Drivers put whole requests
 // and command lines into their errors, in any encoding, so no filter would be safe.
-func explain(call string, r fault.Request, err error) error {
+func (p *Plugin) explain(call string, r fault.Request, err error) error {
 	if err == nil {
 		return nil
 	}
-	switch answer := status.Convert(err); {
+	answer := status.Convert(err)
+	if slices.Contains([]codes.Code{codes.Unavailable, codes.DeadlineExceeded, codes.Canceled}, answer.Code()) {
+		p.Unanswered = true
+	}
+	switch {
 	case answer.Code() == codes.Unavailable, answer.Code() == codes.Aborted: // the second is for a call of kubelet's that is under way
 		return fmt.Errorf("%s failed with %s: %w", call, answer.Code(), fault.ErrTryAgain)
 	case answer.Code() == codes.DeadlineExceeded, answer.Code() == codes.Canceled:

@@ -102,5 +102,5 @@ type Remounted map[PodUID]string
 // ErrTryAgain marks a failure that says nothing about the next attempt, as when a plugin is restarting.
 var ErrTryAgain = errors.New("this may pass")
 
-// ErrUnanswered marks a remount that has ended without waiting for the driver.
+// ErrUnanswered marks a remount that has ended without knowing what has become of a call.
 var ErrUnanswered = errors.New("the driver may still carry out the last call")

@@ -153,7 +153,7 @@ func (h *Healer) remountEntered(m *remount, from phase) {
 		h.call(m)
 	case plugging:
 		if errors.Is(m.step.err, fault.ErrUnanswered) {
-			h.work.lateUnstages[m.plan.Volume] = &lateUnstage{machine{subject: "late unstage of " + m.plan.Volume.Handle, phase: idle}, m}
+			h.work.lateUnstages[m.plan.Volume] = &lateUnstage{machine: machine{subject: "late unstage of " + m.plan.Volume.Handle, phase: idle}, remount: m}
 		}
 	case checking:
 		h.pass.soon() // its result is taken before the next plan

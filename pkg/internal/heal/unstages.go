@@ -11,7 +11,8 @@ import (
 // staging path, when the node is no longer tainted and the directory no longer sealed. Its phase is idle or plugging.
 type lateUnstage struct {
 	machine
-	remount *remount
+	remount  *remount
+	reported bool // that the plug keeps failing
 }
 
 // plugAfterLateUnstages covers such a staging directory each time it becomes bare, for as long as the volume is broken.
@@ -34,16 +35,21 @@ func (h *Healer) plugAfterLateUnstages() {
 		switch {
 		case late.phase == idle:
 		case late.change.needless: // the driver has removed the directory
-		case late.change.err != nil && h.pass.passed(late.entered.Add(plugTime)):
-			h.reportUnplugged(late)
-			delete(h.work.lateUnstages, volume)
-		default:
+		case late.change.err == nil || !h.pass.passed(late.entered.Add(plugTime)):
 			h.plugAfterRemount(&late.machine, late.remount)
+		default:
+			if h.reportUnplugged(late); h.pass.passed(late.change.ended.Add(slowPoll)) {
+				h.plugAfterRemount(&late.machine, late.remount)
+			}
 		}
 	}
 }
 
 func (h *Healer) reportUnplugged(late *lateUnstage) {
+	if late.reported {
+		return
+	}
+	late.reported = true
 	why := fmt.Sprintf("the staging directory %q has become bare after a remount, and cannot be plugged: %v; "+
 		"cordon the node, since a new pod would write to its disk", late.remount.staging, late.change.err)
 	for _, user := range late.remount.plan.Users {

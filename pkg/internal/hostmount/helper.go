@@ -32,21 +32,24 @@ type request struct {
 }
 
 type reply struct {
-	Changed   bool
-	Holders   []fault.Holder
-	Remounted fault.Remounted
-	Error     string
-	TryAgain  bool
+	Changed              bool
+	Holders              []fault.Holder
+	Remounted            fault.Remounted
+	Error                string
+	TryAgain, Unanswered bool
 }
 
 // helperError is an error that has come through the pipe.
 type helperError struct {
-	text     string
-	tryAgain bool
+	text                 string
+	tryAgain, unanswered bool
 }
 
-func (e helperError) Error() string        { return e.text }
-func (e helperError) Is(target error) bool { return e.tryAgain && target == fault.ErrTryAgain }
+func (e helperError) Error() string { return e.text }
+
+func (e helperError) Is(target error) bool {
+	return e.tryAgain && target == fault.ErrTryAgain || e.unanswered && target == fault.ErrUnanswered
+}
 
 // Changer changes the mounts of kubelet's pods. It needs hostPID, CAP_SYS_ADMIN and CAP_SYS_CHROOT.
 // Its methods return when ctx ends at the latest, but for Remount.
@@ -68,7 +71,7 @@ func (c Changer) Reattach(ctx context.Context, what fault.Reattach) ([]fault.Hol
 // Remount takes up to tidyTime after ctx has ended, to leave no path bare. Call Unseal afterwards in any case.
 func (c Changer) Remount(ctx context.Context, what fault.Remount) (fault.Remounted, error) {
 	r, err := run(ctx, request{Dir: c.Dir, Remount: &what}, tidyTime)
-	if replied := errors.As(err, new(helperError)); err != nil && (!replied || ctx.Err() != nil) {
+	if replied := errors.As(err, new(helperError)); err != nil && !replied {
 		err = fmt.Errorf("%w; %w", err, fault.ErrUnanswered)
 	}
 	return r.Remounted, err
@@ -109,7 +112,7 @@ func run(ctx context.Context, job request, grace time.Duration) (reply, error) {
 	case err != nil:
 		return reply{}, fmt.Errorf("the mount helper gave no answer: %w", err)
 	case r.Error != "":
-		return r, helperError{r.Error, r.TryAgain}
+		return r, helperError{r.Error, r.TryAgain, r.Unanswered}
 	default:
 		return r, nil
 	}

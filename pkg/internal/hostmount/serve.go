@@ -26,7 +26,7 @@ func Serve(ctx context.Context, in io.Reader, out io.Writer) error {
 	case err == nil:
 		answer.Changed = true
 	case !errors.Is(err, errNotNeeded):
-		answer.Error, answer.TryAgain = err.Error(), errors.Is(err, fault.ErrTryAgain)
+		answer.Error, answer.TryAgain, answer.Unanswered = err.Error(), errors.Is(err, fault.ErrTryAgain), errors.Is(err, fault.ErrUnanswered)
 	}
 	return gob.NewEncoder(out).Encode(answer)
 }

@@ -7,7 +7,7 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -75,13 +75,20 @@ type View struct {
 	Starting bool
 }
 
-var hostRoot = sync.OnceValue(func() mounts.Folder {
-	table, err := mounts.Read(mounts.Host)
-	if err != nil {
-		return mounts.Folder{}
+// hostRoot never changes, and the host's table can be long.
+var hostRoot atomic.Pointer[mounts.Folder]
+
+// hasHostRoot holds in doubt, so that no pod is blamed.
+func hasHostRoot(table *mounts.Table) bool {
+	if hostRoot.Load() == nil {
+		host, err := mounts.Read(mounts.Host)
+		if err != nil {
+			return true
+		}
+		hostRoot.Store(new(host.FolderAt("/")))
 	}
-	return table.FolderAt("/")
-})
+	return table.FolderAt("/") == *hostRoot.Load()
+}
 
 // Views calls visit for each running container. It reads only /proc, never a
 // container's paths: those could block, or lead anywhere.
@@ -103,7 +110,7 @@ func Views(visit func(View)) {
 		}
 		if err == nil {
 			seen[namespace] = true
-			visit(View{Pod: pod, Table: table, Starting: table.FolderAt("/") == hostRoot()})
+			visit(View{Pod: pod, Table: table, Starting: hasHostRoot(table)})
 		}
 	}
 }

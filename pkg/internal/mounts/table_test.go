@@ -34,6 +34,18 @@ func TestOnlyTopmostMountsAreVisible(t *testing.T) {
 	}
 }
 
+// runc calls pivot_root(".", "."), which stacks the host's root on the container's until it is unmounted.
+func TestAnOldRootOnTopOfTheNewOneIsNotVisible(t *testing.T) {
+	const table = `1 3 8:1 / / rw - ext4 /dev/root rw
+2 1 0:40 / /hosts rw - fuse a rw
+3 9 0:41 / / rw - overlay overlay rw
+4 3 0:42 / /data rw - fuse b rw
+`
+	if got := slices.Collect(Parse([]byte(table)).Visible(onlyFUSE)); len(got) != 1 || got[0].Path != "/data" {
+		t.Errorf("got %+v", got)
+	}
+}
+
 func TestAutomounted(t *testing.T) {
 	const table = `1 0 8:1 / / rw - ext4 /dev/root rw
 2 1 0:40 / /indirect rw - autofs map rw

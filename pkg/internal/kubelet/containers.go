@@ -90,6 +90,24 @@ func hasHostRoot(table *mounts.Table) bool {
 	return table.FolderAt("/") == *hostRoot.Load()
 }
 
+func hasOwnRoot(table *mounts.Table) bool {
+	_, hasRoot := table.Containing("/")
+	return hasRoot && !hasHostRoot(table)
+}
+
+// readWhole reads a container's table. The kernel lists only what is below the root that the process had when the file was
+// opened, so a reading during which the container gets its own root lacks the container's mounts. That befalls only one of two.
+func readWhole(read func() (*mounts.Table, error)) (*mounts.Table, error) {
+	first, err := read()
+	if err != nil || hasOwnRoot(first) {
+		return first, err
+	}
+	if second, err := read(); err == nil && hasOwnRoot(second) {
+		return second, nil
+	}
+	return first, nil
+}
+
 // Views calls visit for each running container. It reads only /proc, never a
 // container's paths: those could block, or lead anywhere.
 func Views(visit func(View)) {
@@ -104,7 +122,7 @@ func Views(visit func(View)) {
 		if !ok {
 			continue
 		}
-		table, err := mounts.ReadUntrusted("/proc/" + pid + "/mountinfo")
+		table, err := readWhole(func() (*mounts.Table, error) { return mounts.ReadUntrusted("/proc/" + pid + "/mountinfo") })
 		if errors.Is(err, mounts.ErrTooLarge) {
 			table, err = mounts.Parse(nil), nil // the pod still counts as running
 		}

@@ -104,6 +104,23 @@ func TestAnUnstageThatOutlivesItsPluginLeavesNothingBare(t *testing.T) {
 	s.warned(user.UID, "FuseMountPlugged", v.Staging)
 }
 
+func TestNothingIsStagedAfterAnUnstageThatTheDriverHasStoppedWaitingFor(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user := v.User(rig.Unowned)
+	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	timeOut := s.Data + "/" + v.Name + "/.time-out"
+	rig.Check(t, os.WriteFile(timeOut, []byte("yes"), 0o644))
+	v.Kill()
+	s.warned(user.UID, "FuseRepairFailed", "NodeUnstageVolume was not answered in time")
+	rig.Eventually(t, "the taint to go", s.released)
+	// The mount service gets round to it.
+	rig.Check(t, unix.Unmount(v.Staging, unix.MNT_DETACH))
+	s.warned(user.UID, "FuseMountPlugged", v.Staging)
+	rig.Check(t, os.Remove(timeOut))
+	s.awaitRepaired(user)
+}
+
 func TestADriverThatRemovesTheStagingDirectoryIsRemountedOnceNoPodWaits(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true, "removes-staging")

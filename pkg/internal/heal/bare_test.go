@@ -80,12 +80,16 @@ func TestAnUnstageThatIsCarriedOutLateLeavesNothingBare(t *testing.T) {
 func TestALatePlugThatFailsIsReportedOnceAndTriedAgain(t *testing.T) {
 	simulate(t, 0, func(w *world) {
 		v, bare := w.failUnstage(hangs)
-		w.change(func() { v.mount, w.helper.changesFail, w.driverDown = nil, true, true })
-		w.run(3*time.Minute, tick, nil)
-		w.expect("one Event", func() bool { return w.count("Pod/"+bare.Name, "cannot be plugged", "cordon the node") == 1 })
-		w.change(func() { w.helper.changesFail = false })
-		w.run(10*time.Second, tick, nil)
-		w.expect("a plug", func() bool { return v.mount != nil && v.mount.Plug })
+		for _, timesBare := range []int{1, 2} {
+			w.change(func() { v.mount, w.helper.changesFail, w.driverDown = nil, true, true })
+			w.run(3*time.Minute, tick, nil)
+			w.expect("one Event for each time", func() bool {
+				return w.count("Pod/"+bare.Name, "cannot be plugged", "cordon the node") == timesBare
+			})
+			w.change(func() { w.helper.changesFail = false })
+			w.run(10*time.Second, tick, nil)
+			w.expect("a plug", func() bool { return v.mount != nil && v.mount.Plug })
+		}
 	})
 }
 

@@ -31,6 +31,7 @@ func (h *Healer) plugAfterLateUnstages() {
 		}
 		if late.phase != wanted {
 			h.enter(&late.machine, wanted)
+			late.reported = false
 		}
 		switch {
 		case late.phase == idle:

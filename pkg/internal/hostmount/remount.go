@@ -100,7 +100,7 @@ func (r *remounting) stage(ctx context.Context) error {
 		return err
 	}
 	err = r.unstageAndStage(ctx, request)
-	if err == nil || errors.Is(err, fault.ErrTryAgain) || ctx.Err() != nil {
+	if err == nil || errors.Is(err, fault.ErrTryAgain) || r.plugin.Unanswered || ctx.Err() != nil {
 		return err
 	}
 	return fmt.Errorf("%w; the staging directory was kept immutable for pods that may be waiting for the volume, such as %s; "+
@@ -112,7 +112,8 @@ func (r *remounting) unstageAndStage(ctx context.Context, request fault.Request)
 	unstage := func() error { return r.plugin.Unstage(ctx, r.Volume.Handle, path, request) }
 	// Some drivers leave the dead mount, some fail on it, and some mount nothing until an unstage has succeeded.
 	unstaged := g.during(path, unstage)
-	if errors.Is(unstaged, fault.ErrTryAgain) || ctx.Err() != nil {
+	// An unstage that may yet be carried out would take the new mount away.
+	if errors.Is(unstaged, fault.ErrTryAgain) || r.plugin.Unanswered || ctx.Err() != nil {
 		return cmp.Or(unstaged, ctx.Err())
 	}
 	if live, err := r.empty(ctx, path); live || err != nil {
@@ -120,7 +121,9 @@ func (r *remounting) unstageAndStage(ctx context.Context, request fault.Request)
 	}
 	// A driver that stages when it publishes may have served a new pod meanwhile.
 	if unstaged != nil && r.checkAllDead() == nil {
-		unstaged = g.during(path, unstage)
+		if unstaged = g.during(path, unstage); r.plugin.Unanswered {
+			return unstaged
+		}
 	}
 	if err := makeDirectory(path); err != nil {
 		return err

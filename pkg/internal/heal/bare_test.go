@@ -93,6 +93,18 @@ func TestALatePlugThatFailsIsReportedOnceAndTriedAgain(t *testing.T) {
 	})
 }
 
+func TestALatePlugThatFailsIsNotReportedAgainAfterEachRemount(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v, bare := w.failUnstage(hangs)
+		w.change(func() {
+			v.mount, w.helper = nil, helperTrouble{rate: 1, only: sealStep, accident: fails, changesFail: true}
+		})
+		w.run(15*time.Minute, tick, nil)
+		w.expect("more remounts", func() bool { return w.repairs["step "+string(fails)] > 1 })
+		w.expect("one Event", func() bool { return w.count("Pod/"+bare.Name, "cannot be plugged", "cordon the node") == 1 })
+	})
+}
+
 func TestNoPlugGetsInADriversWayIfEveryCallWasAnswered(t *testing.T) {
 	simulate(t, 0, func(w *world) {
 		v, _ := w.failUnstage(fails)

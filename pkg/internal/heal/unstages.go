@@ -31,6 +31,8 @@ func (h *Healer) plugAfterLateUnstages() {
 		}
 		if late.phase != wanted {
 			h.enter(&late.machine, wanted)
+		}
+		if staging.Supply != fault.Bare {
 			late.reported = false
 		}
 		switch {

@@ -37,10 +37,16 @@ func NewWatch(table string) (*Watch, error) {
 func (w *Watch) Version() uint64 {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if n, _ := unix.Poll([]unix.PollFd{{Fd: int32(w.versionFD), Events: unix.POLLPRI}}, 0); n != 0 {
-		w.version++
+	for {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(w.versionFD), Events: unix.POLLPRI}}, 0)
+		if errors.Is(err, unix.EINTR) {
+			continue
+		}
+		if n > 0 || err != nil {
+			w.version++
+		}
+		return w.version
 	}
-	return w.version
 }
 
 // Notify sends on changed after each change, until ctx ends. The changes that

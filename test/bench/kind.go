@@ -12,7 +12,9 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
-func inKind(t rig.T) {
+var volumeKinds = map[string]string{rig.Direct: "direct", rig.Staged: "staged"}
+
+func replaceInKind(t rig.T) {
 	const rounds = 11
 	kind := rig.StartKind(t, 1)
 	kind.Install(t)
@@ -50,7 +52,7 @@ func inKind(t rig.T) {
 			})
 		}
 		const beside = "the remedy scripted at the kill"
-		name := map[string]string{rig.Direct: "direct", rig.Staged: "staged"}[driver]
+		name := volumeKinds[driver]
 		if driver == rig.Direct {
 			row("kind: kill to deletion", beside, deleted, "p50 under 50 ms", deleted.Agent.Percentile(50) < 50*time.Millisecond)
 		}

@@ -16,7 +16,7 @@ import (
 )
 
 func verdictRow(what string, c rig.Comparison) {
-	met := ratio(c, 50) <= 1.5 || c.Agent.Percentile(50)-c.Floor.Percentile(50) <= 500*time.Microsecond
+	met := ratio(c, 50) <= 1.5 || lag(c) <= 500*time.Microsecond
 	row(what, "a caller spinning on the mount", c, "p50 within 1.5x or 0.5 ms", met)
 }
 

@@ -23,7 +23,10 @@ func main() {
 	parts := []struct {
 		name string
 		run  func(rig.T)
-	}{{"verdict", verdict}, {"guest", guest}, {"deletion", deletion}, {"burst", burst}, {"idle", idle}, {"status", status}, {"kind", inKind}}
+	}{
+		{"verdict", verdict}, {"guest", guest}, {"deletion", deletion}, {"burst", burst}, {"reattach", reattach}, {"crowd", crowd},
+		{"status", status}, {"idle", idle}, {"kind", replaceInKind}, {"kind-repair", repairInKind},
+	}
 	rig.Main(func(t rig.T) {
 		for _, part := range parts {
 			if slices.Contains(flag.Args(), part.name) {
@@ -39,6 +42,9 @@ func ms(d time.Duration) string { return fmt.Sprintf("%.2f", d.Seconds()*1000) }
 func ratio(c rig.Comparison, percentile int) float64 {
 	return float64(c.Agent.Percentile(percentile)) / float64(c.Floor.Percentile(percentile))
 }
+
+// lag is how much later the agent is than its floor, at the median.
+func lag(c rig.Comparison) time.Duration { return c.Agent.Percentile(50) - c.Floor.Percentile(50) }
 
 // row prints one line of the Markdown table in docs/performance.md, and then its target.
 func row(what, beside string, c rig.Comparison, target string, met bool) {

@@ -17,9 +17,6 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 )
 
-// ownTable is the mount table of this thread, which may be in another namespace than the process.
-const ownTable = "/proc/thread-self/mountinfo"
-
 // errNotNeeded means that the path is as wanted already, or has gone.
 var errNotNeeded = errors.New("nothing to do")
 
@@ -64,7 +61,7 @@ func detach(path string, device fault.Device) error {
 	if _, err := openControl(); err != nil {
 		return err
 	}
-	table, err := mounts.Read(ownTable)
+	table, err := hostTable()
 	if err != nil {
 		return err
 	}
@@ -172,13 +169,4 @@ func unlessGone(err error) error {
 		return errNotNeeded
 	}
 	return err
-}
-
-func mountAt(path string) (mounts.Mount, error) {
-	table, err := mounts.Read(ownTable)
-	if err != nil {
-		return mounts.Mount{}, err
-	}
-	top, _ := table.Containing(path)
-	return top, nil
 }

@@ -14,7 +14,7 @@ import (
 
 // bareBinds returns the pods' targets that are binds of the staging directory itself, covered or not.
 func (g *guard) bareBinds() (binds []mounts.Attachment) {
-	table, err := mounts.Read(ownTable)
+	table, err := hostTable()
 	if err != nil {
 		return nil
 	}

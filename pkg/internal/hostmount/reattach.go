@@ -60,7 +60,7 @@ func reattach(ctx context.Context, dir kubelet.Dir, what fault.Reattach) ([]faul
 }
 
 func (r *reattachment) findSources() (err error) {
-	if r.host, err = mounts.Read(ownTable); err != nil {
+	if r.host, err = hostTable(); err != nil {
 		return err
 	}
 	for _, swap := range r.Swaps {

@@ -140,7 +140,7 @@ func (r *remounting) unstageAndStage(ctx context.Context, request fault.Request)
 
 // checkAllDead makes sure that an unstage can take nothing from a pod.
 func (r *remounting) checkAllDead() error {
-	table, err := mounts.Read(ownTable)
+	table, err := hostTable()
 	if err != nil {
 		return err
 	}
@@ -226,11 +226,6 @@ func makeDirectory(path string) error {
 		return err
 	}
 	return nil
-}
-
-func topAt(path string) (top mounts.Mount, mounted bool) {
-	top, err := mountAt(path)
-	return top, err == nil && top.Path == path
 }
 
 // awaitAnswer probes a daemon. It leaves a thread behind if that does not answer.

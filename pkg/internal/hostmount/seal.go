@@ -36,7 +36,7 @@ func (u *undersides) close() {
 
 func (u *undersides) open(path string) (fd int, err error) {
 	if u.table == nil {
-		if u.table, err = mounts.Read(ownTable); err != nil {
+		if u.table, err = hostTable(); err != nil {
 			return -1, err
 		}
 	}

@@ -42,7 +42,7 @@ func (u *undersides) unseal(path string, users []fault.Use, processes map[fault.
 
 // replaceBare swaps a bare directory, in the containers of one pod, for what the host has at the pod's target.
 func replaceBare(bare mounts.Folder, target string, processes []kubelet.Process) error {
-	host, err := mounts.Read(ownTable)
+	host, err := hostTable()
 	if err != nil {
 		return err
 	}

@@ -17,11 +17,16 @@ type Watch struct {
 
 	mu      sync.Mutex
 	version uint64
+
+	// Only Table uses these.
+	path         string
+	table        *Table
+	tableVersion uint64
 }
 
 // NewWatch starts following changes to a mountinfo file.
 func NewWatch(table string) (*Watch, error) {
-	var w Watch
+	w := Watch{path: table}
 	var errs [3]error
 	w.waitFD, errs[0] = unix.Open(table, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	w.versionFD, errs[1] = unix.Open(table, unix.O_RDONLY|unix.O_CLOEXEC, 0)
@@ -47,6 +52,16 @@ func (w *Watch) Version() uint64 {
 		}
 		return w.version
 	}
+}
+
+// Table returns the table as it is now, and reads it only if it has changed. It serves one goroutine.
+func (w *Watch) Table() (table *Table, err error) {
+	// With the version taken first, a change during the reading gets a reading of its own.
+	if version := w.Version(); w.table == nil || version != w.tableVersion {
+		w.table, err = Read(w.path)
+		w.tableVersion = version
+	}
+	return w.table, err
 }
 
 // Notify sends on changed after each change, until ctx ends. The changes that

@@ -1,0 +1,36 @@
+package hostmount
+
+import (
+	"sync"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// ownTable is the mount table of this thread, which may be in another namespace than the process.
+const ownTable = "/proc/thread-self/mountinfo"
+
+// followHost's result lasts as long as the helper, whose thread must have entered the host's namespace.
+var followHost = sync.OnceValues(func() (*mounts.Watch, error) { return mounts.NewWatch(ownTable) })
+
+// hostTable is always current, and cheap while nothing changes. A remount asks for it a dozen times for each pod.
+func hostTable() (*mounts.Table, error) {
+	watch, err := followHost()
+	if err != nil {
+		return nil, err
+	}
+	return watch.Table()
+}
+
+func mountAt(path string) (mounts.Mount, error) {
+	table, err := hostTable()
+	if err != nil {
+		return mounts.Mount{}, err
+	}
+	top, _ := table.Containing(path)
+	return top, nil
+}
+
+func topAt(path string) (top mounts.Mount, mounted bool) {
+	top, err := mountAt(path)
+	return top, err == nil && top.Path == path
+}

@@ -166,12 +166,14 @@ func (c *child) send(r request) <-chan Result {
 	r.ID = c.lastID
 	results := make(chan Result, 2) // Late, then the answer
 	c.waiting.Store(r.ID, results)
+	_ = c.requests.Encode(r) // an error stays with the buffer
 	if !c.flushing {
-		// A scan's requests are sent together: waking the helper costs more than a probe.
+		// The first request goes at once, since a repair may wait for it. The rest
+		// of a scan's are sent together: waking the helper costs more than a probe.
 		c.flushing = true
+		_ = c.unsent.Flush()
 		time.AfterFunc(2*time.Millisecond, c.flush)
 	}
-	_ = c.requests.Encode(r) // an error stays with the buffer
 	return results
 }
 

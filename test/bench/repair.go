@@ -92,7 +92,7 @@ func reattach(t rig.T) {
 
 // crowd times the repair of one staged volume with a container in each of 100 pods.
 func crowd(t rig.T) {
-	const count, rounds = 100, 7
+	const count, rounds = 100, 5
 	api := rig.StartAPIServer(t)
 	var c rig.Comparison
 	for round := range 2 * rounds {

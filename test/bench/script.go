@@ -2,8 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
-	"runtime"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sys/unix"
@@ -48,7 +46,7 @@ func (s repairScript) repair(containers ...container) {
 		rig.Check(s.t, err)
 	}
 	for _, c := range containers {
-		rig.Check(s.t, inMountsOf(s.host, func() error { return unix.Unmount(c.target, unix.MNT_DETACH) }))
+		rig.Check(s.t, rig.InMountsOf(s.host, func() error { return unix.Unmount(c.target, unix.MNT_DETACH) }))
 		_, err := s.plugin.NodePublishVolume(ctx, &csi.NodePublishVolumeRequest{VolumeId: s.handle, StagingTargetPath: s.staging, TargetPath: c.target})
 		rig.Check(s.t, err)
 		s.swap(c)
@@ -59,34 +57,16 @@ func (s repairScript) repair(containers ...container) {
 func (s repairScript) swap(c container) {
 	const beneath = 0x200
 	var clone int
-	rig.Check(s.t, inMountsOf(s.host, func() (err error) {
+	rig.Check(s.t, rig.InMountsOf(s.host, func() (err error) {
 		clone, err = unix.OpenTree(unix.AT_FDCWD, c.target, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 		return err
 	}))
 	defer unix.Close(clone)
 	rig.Check(s.t, unix.MountSetattr(clone, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Propagation: unix.MS_PRIVATE}))
-	rig.Check(s.t, inMountsOf(c.proc, func() error {
+	rig.Check(s.t, rig.InMountsOf(c.proc, func() error {
 		if err := unix.MoveMount(clone, "", unix.AT_FDCWD, c.path, unix.MOVE_MOUNT_F_EMPTY_PATH|beneath); err != nil {
 			return err
 		}
 		return unix.Unmount(c.path, unix.MNT_DETACH)
 	}))
-}
-
-func inMountsOf(proc string, f func() error) error {
-	namespace, err := unix.Open(proc+"/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(namespace)
-	done := make(chan error)
-	go func() {
-		runtime.LockOSThread() // for good, so that the thread ends with this goroutine
-		if err := errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(namespace, unix.CLONE_NEWNS)); err != nil {
-			done <- err
-			return
-		}
-		done <- f()
-	}()
-	return <-done
 }

@@ -35,7 +35,7 @@ type census struct {
 }
 
 func (w *viewer) readContainers(v *view, in interest) {
-	v.containersRead, v.running = time.Now(), map[fault.PodUID]bool{}
+	v.containersRead, v.running, v.receipts = time.Now(), map[fault.PodUID]bool{}, map[kubelet.Receipt]bool{}
 	w.census = census{read: v.containersRead, holders: map[uint64][]sighting{}, mountPoints: map[fault.PodUID][]string{}}
 	found := map[fault.Device][]sighting{}
 	wanted := func(fuse bool, _ string) bool { return fuse || len(w.vacated)+len(w.rebound)+len(in.points) > 0 }
@@ -52,15 +52,19 @@ func (w *viewer) readContainers(v *view, in interest) {
 			}
 			if in.looksFor(m.Device) && !kubelets {
 				found[m.Device] = append(found[m.Device], sighting{pod, m.Path, placingOf(m, image), m.On, ours, container.Starting})
+				v.receipts[container.Receipt] = true
 			}
-			if use, ok := w.bareTarget(pod, m); ok && !slices.Contains(v.plain, use) {
-				v.plain = append(v.plain, use)
+			if use, ok := w.bareTarget(pod, m); ok {
+				if v.receipts[container.Receipt] = true; !slices.Contains(v.plain, use) {
+					v.plain = append(v.plain, use)
+				}
 			}
 			if point, ok := bareMountPoint(m, in.points); ok && ours && !container.Starting {
 				w.census.bare = append(w.census.bare, fault.Fault{
 					Use: fault.Use{Pod: pod, Path: m.Path}, Condition: fault.Condition{State: fault.Missing},
 					Where: fault.InContainer, HostPoints: []string{point},
 				})
+				v.receipts[container.Receipt] = true
 			}
 		}
 		if !container.Starting {

@@ -27,6 +27,7 @@ type surveyor struct {
 	scans   uint64
 	layout  *layout
 	viewer  viewer
+	last    look
 
 	host          hostTable
 	hostVersion   uint64
@@ -46,7 +47,8 @@ const (
 func newSurveyor(o *owner) *surveyor {
 	s := &surveyor{
 		owner: o, listed: map[fault.Device]listed{}, layout: &layout{}, censusSoon: time.NewTimer(censusPause),
-		viewer: viewer{dir: o.opts.KubeletDir, tracker: o.tracker, profiles: o.opts.Profiles, seesContainers: o.seesContainers, vacated: map[string]fault.Use{}},
+		mountsChanged: time.Now(), // a container may be starting
+		viewer:        viewer{dir: o.opts.KubeletDir, tracker: o.tracker, profiles: o.opts.Profiles, seesContainers: o.seesContainers, vacated: map[string]fault.Use{}},
 	}
 	s.censusSoon.Stop()
 	return s
@@ -129,7 +131,10 @@ func (s *surveyor) survey(ctx context.Context, why occasion) (err error) {
 	if findStagings != nil {
 		wanted.restaged = *findStagings
 	}
-	v := s.viewer.read(s.layout, wanted)
+	if !s.standsStill(wanted) {
+		s.last = look{wanted, s.viewer.read(s.layout, wanted)}
+	}
+	v := s.last.view
 	v.started = started
 	var scan uint64
 	if why == onScan {

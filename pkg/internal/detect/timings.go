@@ -31,6 +31,9 @@ const (
 	// Until then, the users of host mounts are looked for every censusPause.
 	containerStartTime = 5 * time.Second
 	censusPause        = 2 * time.Second
+	// While a mount stays dead and none changes, all containers are read again after viewAge.
+	// That is for a runtime whose mounts do not show in the host's table.
+	viewAge = 5 * time.Minute
 	// A systemd unit unmounts its daemon's mount point within supervisorTime of the death.
 	supervisorTime = 3 * time.Second
 	// A daemon that unmounts its own staging mount ends within unmountingTime of that.

@@ -22,6 +22,8 @@ type view struct {
 	sightings map[uint64][]sighting
 	census    census
 	links     []kubelet.Link
+	// receipts has the containers in which anything was found.
+	receipts map[kubelet.Receipt]bool
 
 	records       map[fault.PodUID][]fault.Use // kubelet's, of pods' CSI volumes; read only while something is broken
 	vacated       []fault.Use                  // FUSE volumes that are on record but not mounted
@@ -122,8 +124,8 @@ func (w *viewer) read(l *layout, in interest) view {
 		w.links = w.dir.Links(l.occupied)
 		w.sawLinks = w.sawLinks || len(w.links) > 0
 	}
-	maps.DeleteFunc(w.vacated, func(path string, _ fault.Use) bool {
-		return l.occupied(path) || w.isLink(path) || kubelet.TornDown(filepath.Dir(path))
+	maps.DeleteFunc(w.vacated, func(path string, use fault.Use) bool {
+		return l.occupied(path) || w.isLink(path) || isTornDown(use)
 	})
 	if in.restaged != nil {
 		v.emptyStagings = w.findEmptyStagings(l, in)
@@ -158,15 +160,23 @@ func (w *viewer) isLink(path string) bool {
 }
 
 func (w *viewer) readRecords(v *view, l *layout, in interest) {
-	v.records = map[fault.PodUID][]fault.Use{}
-	for _, use := range w.dir.CSIUses() {
-		v.records[use.Pod] = append(v.records[use.Pod], use)
+	uses := w.dir.CSIUses()
+	v.records = byPod(uses)
+	for _, use := range uses {
 		// An earlier agent may have seen the mount go.
 		isFUSE := in.stagings[use.Volume] || knownToServeFUSE(use.Volume.Driver, w.profiles(), w.tracker)
 		if isFUSE && !l.occupied(use.Path) && !w.isLink(use.Path) {
 			w.vacated[use.Path] = use
 		}
 	}
+}
+
+func byPod(uses []fault.Use) map[fault.PodUID][]fault.Use {
+	grouped := map[fault.PodUID][]fault.Use{}
+	for _, use := range uses {
+		grouped[use.Pod] = append(grouped[use.Pod], use)
+	}
+	return grouped
 }
 
 // findEmptyStagings leaves out records from before a reboot, since kubelet no longer believes those volumes staged.

@@ -73,6 +73,19 @@ type View struct {
 	// Starting is set while the runtime has not given the container its own root.
 	// The table is then a copy of the host's, with every mount of the node in it.
 	Starting bool
+	Receipt  Receipt
+}
+
+// Receipt is what it takes to tell whether a View still holds. It keeps nothing of the container alive, as an open mountinfo file would.
+type Receipt struct {
+	pid    string
+	digest mounts.Digest
+}
+
+// Holds reports whether the container's process still runs, and has the same mounts.
+func (r Receipt) Holds() bool {
+	table, err := mounts.ReadUntrusted("/proc/" + r.pid + "/mountinfo")
+	return err == nil && table.Digest() == r.digest
 }
 
 // hostRoot never changes, and the host's table can be long.
@@ -128,7 +141,7 @@ func Views(visit func(View)) {
 		}
 		if err == nil {
 			seen[namespace] = true
-			visit(View{Pod: pod, Table: table, Starting: hasHostRoot(table)})
+			visit(View{Pod: pod, Table: table, Starting: hasHostRoot(table), Receipt: Receipt{pid, table.Digest()}})
 		}
 	}
 }

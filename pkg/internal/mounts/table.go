@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"io"
 	"iter"
 	"os"
@@ -86,7 +87,16 @@ type Table struct {
 	infos    []*mountinfo.Info
 	byID     map[int]*mountinfo.Info
 	children map[attachment]*mountinfo.Info
+	digest   Digest
 }
+
+// Digest is the same for two readings of a table that has not changed.
+type Digest uint64
+
+var digestSeed = maphash.MakeSeed()
+
+// Digest is for a comparison within this process.
+func (t *Table) Digest() Digest { return t.digest }
 
 type attachment struct {
 	parent int
@@ -145,7 +155,10 @@ func Parse(text []byte) *Table {
 			infos = append(infos, one...)
 		}
 	}
-	t := &Table{infos, make(map[int]*mountinfo.Info, len(infos)), make(map[attachment]*mountinfo.Info, len(infos))}
+	t := &Table{
+		infos: infos, byID: make(map[int]*mountinfo.Info, len(infos)), children: make(map[attachment]*mountinfo.Info, len(infos)),
+		digest: Digest(maphash.Bytes(digestSeed, text)),
+	}
 	for _, info := range infos {
 		t.byID[info.ID] = info
 	}

@@ -1,0 +1,56 @@
+//go:build rig
+
+package node
+
+import (
+	"fmt"
+	"regexp"
+	"strconv"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// readsPerScan counts an agent's calls of read over some scans.
+func readsPerScan(t *testing.T, agent *rig.Agent) int {
+	t.Helper()
+	const scans = 10
+	reads := func() int {
+		count, err := strconv.Atoi(regexp.MustCompile(`syscr: (\d+)`).FindStringSubmatch(rig.Read(t, fmt.Sprintf("/proc/%d/io", agent.PID)))[1])
+		rig.Check(t, err)
+		return count
+	}
+	before := reads()
+	time.Sleep(scans * 100 * time.Millisecond)
+	return (reads() - before) / scans
+}
+
+// It runs alone, since any change of the host's mounts has the agent read every container.
+func TestOnAStillNodeOnlyTheContainersOfADeadMountAreRead(t *testing.T) {
+	const bystanders = 40
+	s := alone(t)
+	for range bystanders {
+		s.StartContainer(s.Pod(), s.Data, "/data")
+	}
+	v := s.StartVolume(false)
+	user := v.User()
+	agent := s.start(scanOften, s.configFlag("dryRun: true"))
+	agent.AwaitConnections(1, "healthy")
+	v.Kill()
+	user.MendOnHost()
+	s.AwaitEvent(t, s.Namespace, user.UID, "FuseDryRun")
+	// A container's table and its cgroup take two reads each at least.
+	rig.Eventually(t, "the bystanders to be left unread", func() bool { return readsPerScan(t, agent) < 2*bystanders })
+
+	// Someone repairs the container by hand, which changes none of the host's mounts.
+	live, err := unix.OpenTree(unix.AT_FDCWD, user.Target, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	rig.Check(t, err)
+	defer unix.Close(live)
+	rig.Check(t, rig.InMountsOf(fmt.Sprint("/proc/", user.Container.PID), func() error {
+		return unix.MoveMount(live, "", unix.AT_FDCWD, "/data", unix.MOVE_MOUNT_F_EMPTY_PATH)
+	}))
+	agent.AwaitMetric(1, "fusewatch_incident_duration_seconds_count", "repaired")
+}

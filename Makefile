@@ -85,8 +85,8 @@ soak: checked guests images
 
 bench: guests images
 	go build -o $(cache)/bin/bench ./test/bench
-	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst idle status
-	$(sandbox) --docker bench kind
+	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst reattach crowd status idle
+	for part in kind kind-repair requests; do $(sandbox) --docker bench $$part || exit; done
 
 rig:
 	@echo '==> building fusewatch and the test fixture'

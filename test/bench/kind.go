@@ -3,9 +3,7 @@ package main
 import (
 	"crypto/sha256"
 	"fmt"
-	"maps"
 	"net/http"
-	"slices"
 	"syscall"
 	"time"
 
@@ -19,10 +17,8 @@ func replaceInKind(t rig.T) {
 	kind := rig.StartKind(t, 1)
 	kind.Install(t)
 	agent := rig.FindProcess(t, "/usr/local/bin/fusewatch run")
-	printRequests("start-up", kind.Audit(t, ""), 1)
 	for _, driver := range []string{rig.Direct, rig.Staged} {
 		var healed, deleted rig.Comparison
-		audited := len(kind.Audit(t, ""))
 		for round := range 2 * rounds {
 			rig.Scope(t, func(t rig.T) {
 				s := kind.NewScene(t, kind.Nodes[0])
@@ -52,12 +48,10 @@ func replaceInKind(t rig.T) {
 			})
 		}
 		const beside = "the remedy scripted at the kill"
-		name := volumeKinds[driver]
 		if driver == rig.Direct {
 			row("kind: kill to deletion", beside, deleted, "p50 under 50 ms", deleted.Agent.Percentile(50) < 50*time.Millisecond)
 		}
-		row("kind: kill to data read, "+name, beside, healed, "p50 within 1.15x", ratio(healed, 50) <= 1.15)
-		printRequests("one incident, "+name, kind.Audit(t, "")[audited:], rounds)
+		row("kind: kill to data read, "+volumeKinds[driver], beside, healed, "p50 within 1.15x", ratio(healed, 50) <= 1.15)
 	}
 }
 
@@ -74,16 +68,4 @@ func script(s *rig.Scene, agent int, pod rig.PodHistory, driver, volume string) 
 	for deadline := time.Now().Add(rig.Patience); rig.Exists(record) && time.Now().Before(deadline); {
 		time.Sleep(2 * time.Millisecond)
 	}
-}
-
-func printRequests(when string, requests []rig.Audited, per int) {
-	counts := map[string]int{}
-	for _, r := range requests {
-		counts[r.Verb+" "+r.ObjectRef.Resource]++
-	}
-	fmt.Printf("| %s |", when)
-	for _, kind := range slices.Sorted(maps.Keys(counts)) {
-		fmt.Printf(" %.1f %s;", float64(counts[kind])/float64(per), kind)
-	}
-	fmt.Println(" |")
 }

@@ -25,7 +25,7 @@ func main() {
 		run  func(rig.T)
 	}{
 		{"verdict", verdict}, {"guest", guest}, {"deletion", deletion}, {"burst", burst}, {"reattach", reattach}, {"crowd", crowd},
-		{"status", status}, {"idle", idle}, {"kind", replaceInKind}, {"kind-repair", repairInKind},
+		{"status", status}, {"idle", idle}, {"kind", replaceInKind}, {"kind-repair", repairInKind}, {"requests", requests},
 	}
 	rig.Main(func(t rig.T) {
 		for _, part := range parts {

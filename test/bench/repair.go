@@ -125,7 +125,6 @@ func repairInKind(t rig.T) {
 	node := fmt.Sprintf("/proc/%d/root", agent)
 	for _, driver := range []string{rig.Direct, rig.Staged} {
 		var c rig.Comparison
-		audited := len(kind.Audit(t, ""))
 		for round := range 2 * rounds {
 			rig.Scope(t, func(t rig.T) {
 				s := kind.NewScene(t, kind.Nodes[0])
@@ -155,6 +154,5 @@ func repairInKind(t rig.T) {
 		}
 		met := ratio(c, 50) <= 1.25 || lag(c) <= 30*time.Millisecond
 		row("kind: kill to a read in the same container, "+volumeKinds[driver], besideTheScript, c, "p50 within 1.25x or 30 ms", met)
-		printRequests("one repair, "+volumeKinds[driver], kind.Audit(t, "")[audited:], rounds)
 	}
 }

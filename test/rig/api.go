@@ -124,10 +124,13 @@ func (a *API) Events(t T, namespace string, about types.UID) []corev1.Event {
 // AwaitEvent waits for an Event about an object whose message contains each of the texts.
 func (a *API) AwaitEvent(t T, namespace string, about types.UID, reason string, texts ...string) (found corev1.Event) {
 	t.Helper()
+	began := time.Now()
 	Eventually(t, fmt.Sprintf("an Event %s with %q", reason, texts), func() bool {
+		// An Event stays, and each look costs the API server a read of etcd, so a long wait looks less often.
+		time.Sleep(min(time.Since(began)/50, 250*time.Millisecond))
 		return slices.ContainsFunc(a.Events(t, namespace, about), func(e corev1.Event) bool {
 			found = e
-			return e.Reason == reason && !slices.ContainsFunc(texts, func(text string) bool { return !bytes.Contains([]byte(e.Message), []byte(text)) })
+			return e.Reason == reason && !slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(e.Message, text) })
 		})
 	})
 	return found

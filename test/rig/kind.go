@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -36,6 +37,7 @@ type Kind struct {
 
 const kubeadmPatch = `kind: ClusterConfiguration
 controllerManager: {extraArgs: {leader-elect: "false", pvclaimbinder-sync-period: 1s}}
+etcd: {local: {extraArgs: {unsafe-no-fsync: "true"}}}
 scheduler: {extraArgs: {leader-elect: "false"}}
 apiServer:
   extraArgs: {audit-policy-file: /fixture/audit.yaml, audit-log-path: /fixture/audit.log, admission-control-config-file: /fixture/admission.yaml}
@@ -57,7 +59,10 @@ func StartKind(t T, nodes int) *Kind {
 	Run(t, "cp", Cache("bin", "fixture"), Cache("fusewatch.tar"), Cache("fixture.tar"), k.Shared)
 	config := &v1alpha4.Cluster{KubeadmConfigPatches: []string{kubeadmPatch, "{kind: InitConfiguration, skipPhases: [preflight, addon/coredns]}"}}
 	for i := range nodes {
-		role := map[bool]v1alpha4.NodeRole{true: v1alpha4.ControlPlaneRole, false: v1alpha4.WorkerRole}[i == 0]
+		role := v1alpha4.WorkerRole
+		if i == 0 {
+			role = v1alpha4.ControlPlaneRole
+		}
 		config.Nodes = append(config.Nodes, v1alpha4.Node{Role: role, Image: image, ExtraMounts: []v1alpha4.Mount{{HostPath: k.Shared, ContainerPath: "/fixture"}}})
 	}
 	if strings.HasSuffix(image, ":offline") {
@@ -73,8 +78,9 @@ func StartKind(t T, nodes int) *Kind {
 		onInterrupt(remove)
 	}
 	t.Cleanup(func() {
-		if t.Failed() && provider.CollectLogs(name, LogPath(t, "kind")) == nil {
-			t.Logf("the cluster's logs are in %s", LogPath(t, "kind"))
+		// Clusters in different sandboxes can have the same name.
+		if logs := LogPath(t, "kind-"+filepath.Base(dir)); t.Failed() && provider.CollectLogs(name, logs) == nil {
+			t.Logf("the cluster's logs are in %s", logs)
 		}
 	})
 	t.Logf("creating a kind cluster with %d node(s)", nodes)
@@ -264,7 +270,8 @@ func (k *Kind) Audit(t T, namespace string) (requests []Audited) {
 	t.Helper()
 	for line := range strings.Lines(Read(t, k.Shared+"/audit.log")) {
 		var a Audited
-		if json.Unmarshal([]byte(line), &a) == nil && (namespace == "" || a.ObjectRef.Namespace == namespace) {
+		// Decoding every line would take much of a core from tests that poll.
+		if strings.Contains(line, namespace) && json.Unmarshal([]byte(line), &a) == nil && (namespace == "" || a.ObjectRef.Namespace == namespace) {
 			requests = append(requests, a)
 		}
 	}

@@ -125,7 +125,7 @@ func Throughout(t T, period time.Duration, what string, condition func() bool) {
 
 // Try runs a command, and returns its output and its errors' output apart.
 func Try(stdin string, args ...string) (stdout, stderr string, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Minute)
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Minute)
 	defer cancel()
 	var out, errs bytes.Buffer
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)

@@ -155,7 +155,7 @@ func TestStatusAcrossNodes(t *testing.T) {
 func TestASparedPodLeavesItsService(t *testing.T) {
 	s := cluster.NewScene(t, cluster.Nodes[1])
 	volume := s.Volume(rig.Repairing, "quirks", "repairs-on-top", "delay", "10s")
-	w := s.BarePod(rig.Using(rig.Claim(volume), corev1.VolumeMount{MountPropagation: new(corev1.MountPropagationHostToContainer)}), rig.Gated)
+	w := s.BarePod(rig.Using(rig.Claim(volume), propagated), rig.Gated)
 	pod := w.AwaitWorking(nil, volume)[0]
 	s.Kubectl(t, "-n", s.Namespace, "expose", "pod", pod.Name, "--port=80")
 	awaitInService := func(want bool) {

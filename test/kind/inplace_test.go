@@ -4,7 +4,6 @@ package kind
 
 import (
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
 	"syscall"
@@ -175,9 +174,4 @@ func anyPod(driver string, inline bool, signal syscall.Signal) func(*testing.T, 
 		awaitNoSeal(s, volume)
 		clearAndWantNothingLeft(s, volume)
 	}
-}
-
-func deletePod(s *rig.Scene, pod rig.PodHistory) {
-	s.T.Helper()
-	s.Do(s.T, http.MethodDelete, rig.PathOf(pod.Pod), nil)
 }

@@ -144,9 +144,9 @@ func hostPath(pod rig.PodHistory, volume string) string {
 	return "/var/lib/kubelet/pods/" + string(pod.UID) + "/volumes/kubernetes.io~csi/" + volume + "/mount"
 }
 
-func deletePlugin(s *rig.Scene, driver string) {
+func deletePod(s *rig.Scene, pod *corev1.Pod) {
 	s.T.Helper()
-	s.Do(s.T, http.MethodDelete, rig.PathOf(s.PodOn(s.T, s.Node, "app="+driver)), nil)
+	s.Do(s.T, http.MethodDelete, rig.PathOf(pod), nil)
 }
 
 func hasCondition(pod rig.PodHistory, kind corev1.PodConditionType) bool {
@@ -155,7 +155,9 @@ func hasCondition(pod rig.PodHistory, kind corev1.PodConditionType) bool {
 
 func contains(t *testing.T, text string, wanted ...string) {
 	t.Helper()
-	if i := slices.IndexFunc(wanted, func(want string) bool { return !strings.Contains(text, want) }); i >= 0 {
-		t.Errorf("%q is missing from:\n%s", wanted[i], text)
+	for _, want := range wanted {
+		if !strings.Contains(text, want) {
+			t.Errorf("%q is missing from:\n%s", want, text)
+		}
 	}
 }

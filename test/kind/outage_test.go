@@ -3,13 +3,11 @@
 package kind
 
 import (
-	"net/http"
 	"slices"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -104,9 +102,8 @@ func landerOnTwoBareVolumes(t *testing.T, s *rig.Scene) {
 	b.begin()
 	w := s.Deployment(1, rig.UsingClaim(a.volume), rig.UsingClaim(b.volume), witnessed(s), rig.Grace(1))
 	rig.Eventually(t, "a pod that waits for the node", func() bool { return len(w.History()) > 0 })
-	// The scheduler's binding can arrive just after the taint.
 	lander := w.History()[0]
-	s.Do(t, http.MethodPost, rig.PathOf(lander.Pod)+"/binding", corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: lander.Name}, Target: corev1.ObjectReference{Name: s.Node}})
+	bindPastTheTaint(s, lander.Pod)
 	rig.Eventually(t, "the pod to be removed", func() bool {
 		wantNoWriteToDisk(s)
 		return s.Pods.Get(lander.UID).Gone
@@ -136,7 +133,7 @@ func pluginsCrash(t *testing.T, s *rig.Scene) {
 func replaceMounter(s *rig.Scene) (back func() bool) {
 	s.T.Helper()
 	old := s.PodOn(s.T, s.Node, "app="+rig.Mounter)
-	s.Do(s.T, http.MethodDelete, rig.PathOf(old), nil)
+	deletePod(s, old)
 	return func() bool {
 		here := rig.Get[corev1.PodList](s.T, s.API, "/api/v1/pods?labelSelector=app="+rig.Mounter+"&fieldSelector=spec.nodeName="+s.Node)
 		return slices.ContainsFunc(here.Items, func(p corev1.Pod) bool { return p.UID != old.UID })

@@ -37,21 +37,13 @@ func TestDriversThatNeedNoTaint(t *testing.T) {
 	})
 }
 
-// startBare starts a pod that has no owner, and so is spared.
-func startBare(s *rig.Scene, volume string, options ...rig.PodOption) *corev1.Pod {
-	s.T.Helper()
-	pod := ownerless(s, options...)
-	rig.Eventually(s.T, pod.Name+" to use its volume", func() bool { return !s.FirstUse(volume, pod.UID).IsZero() })
-	return pod
-}
-
 func besideASparedPod(driver, quirks string) func(*testing.T, *rig.Scene) {
 	return func(t *testing.T, s *rig.Scene) {
 		volume := s.Volume(driver, "quirks", quirks)
 		use := rig.UsingClaim(volume)
 		tolerant := func(p *corev1.Pod) { p.Spec.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}} }
 		deployment, daemons := s.Deployment(1, use, witnessed(s)), s.DaemonSet(use, witnessed(s), tolerant)
-		spared := startBare(s, volume, use)
+		spared := s.BarePod(use).AwaitWorking(nil, volume)[0]
 		old := slices.Concat(deployment.AwaitWorking(nil, volume), daemons.AwaitWorking(nil, volume))
 		rig.Throughout(t, 2*time.Second, "the daemons serve their pods for a while", func() bool { return s.Deletes() == 0 })
 

@@ -17,20 +17,37 @@ import (
 )
 
 // mountsIn describes a process's FUSE mounts, but for the numbers of their connections and peer groups. A stack shows as a longer text.
-func mountsIn(s *rig.Scene, pid string, keep func(path string) bool) map[string]string {
+func mountsIn(s *rig.Scene, pid, pathPart string) map[string]string {
 	s.T.Helper()
 	all, err := mountinfo.GetMountsFromReader(strings.NewReader(s.Exec(s.T, s.Node, "cat /proc/"+pid+"/mountinfo")), nil)
 	rig.Check(s.T, err)
 	described := map[string]string{}
 	for _, m := range all {
-		if strings.HasPrefix(m.FSType, "fuse") && keep(m.Mountpoint) {
+		if strings.HasPrefix(m.FSType, "fuse") && strings.Contains(m.Mountpoint, pathPart) {
 			described[m.Mountpoint] += fmt.Sprintf("[%s %s]", strings.TrimSuffix(m.Root, "//deleted"), m.Options)
 		}
 	}
 	return described
 }
 
-func everyPath(string) bool { return true }
+func mountsOnHost(s *rig.Scene, pod rig.PodHistory) map[string]string {
+	s.T.Helper()
+	return mountsIn(s, "1", string(pod.UID))
+}
+
+// recordMounts returns a check that a pod's mounts, in its app and on the host, are as they are now.
+func recordMounts(s *rig.Scene, pod rig.PodHistory) (wantSame func()) {
+	s.T.Helper()
+	pid := processOf(s, pod, "app")
+	describe := func() string { return fmt.Sprint(mountsIn(s, pid, "/"), mountsOnHost(s, pod)) }
+	before := describe()
+	return func() {
+		s.T.Helper()
+		if after := describe(); after != before {
+			s.T.Errorf("the mounts were\n%s\nand are\n%s", before, after)
+		}
+	}
+}
 
 func mountsAsTheyWere(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Staged)
@@ -60,11 +77,11 @@ func mountsAsTheyWere(t *testing.T, s *rig.Scene) {
 	}
 	describe := func() map[string]string {
 		all := map[string]string{
-			"host":     fmt.Sprint(mountsIn(s, "1", func(path string) bool { return strings.Contains(path, string(pod.UID)) })),
+			"host":     fmt.Sprint(mountsOnHost(s, pod)),
 			"excluded": s.Exec(t, s.Node, fmt.Sprintf("grep -h fuse.fixture /proc/%s/mountinfo | cut -d' ' -f1-6; grep %s /proc/1/mountinfo | cut -d' ' -f1-6", processOf(s, excluded, "app"), excluded.UID)),
 		}
 		for name, pid := range pids {
-			all[name] = fmt.Sprint(mountsIn(s, pid, everyPath))
+			all[name] = fmt.Sprint(mountsIn(s, pid, "/"))
 		}
 		return all
 	}
@@ -150,8 +167,7 @@ func fiftyDeaths(t *testing.T, s *rig.Scene) {
 	pod := s.BarePod(m.use(), func(p *corev1.Pod) {
 		p.Spec.Containers[0].VolumeMounts = append(p.Spec.Containers[0].VolumeMounts, corev1.VolumeMount{Name: "v0", MountPath: "/sub", SubPath: "sub"})
 	}).AwaitWorking(nil, m.volume)[0]
-	pid, ofThePod := processOf(s, pod, "app"), func(path string) bool { return strings.Contains(path, string(pod.UID)) }
-	before := fmt.Sprint(mountsIn(s, pid, everyPath), mountsIn(s, "1", ofThePod))
+	pid, wantSameMounts := processOf(s, pod, "app"), recordMounts(s, pod)
 	s.Exec(t, s.Node, fmt.Sprintf(`for death in $(seq 50); do
 			kill -KILL $(pgrep -f '^/fixture/fixture fs -source /fixture/%[1]s ')
 			while stat -f %[2]s &>/dev/null; do sleep 0.01; done
@@ -159,14 +175,12 @@ func fiftyDeaths(t *testing.T, s *rig.Scene) {
 			timeout 60 sh -c 'until cat /proc/%[3]s/root/sub/file /proc/%[3]s/root/data0/sub/file; do sleep 0.02; done' &>/dev/null
 		done`, m.volume, m.path, pid))
 	awaitRepaired(s, pod, m.volume)
-	if after := fmt.Sprint(mountsIn(s, pid, everyPath), mountsIn(s, "1", ofThePod)); after != before {
-		t.Errorf("the mounts were\n%s\nand are\n%s", before, after)
-	}
+	wantSameMounts()
 	restartContainer(s, pod)
 	s.AwaitStillWorking(pod, m.volume)
 	s.Exec(t, s.Node, "cat /proc/"+processOf(s, pod, "app")+"/root/sub/file")
 	s.Clear()
-	if left := mountsIn(s, "1", ofThePod); len(left) > 0 {
+	if left := mountsOnHost(s, pod); len(left) > 0 {
 		t.Errorf("these mounts are left: %v", left)
 	}
 }

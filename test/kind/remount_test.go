@@ -103,7 +103,7 @@ func podsComeAndGo(quirks string) func(*testing.T, *rig.Scene) {
 			killAndAwaitStoppedCall(s, volume)
 		}
 		scheduled, pinned := start(staged), start(staged, func(p *corev1.Pod) { p.Spec.NodeName = s.Node })
-		deletePod(s, stopping)
+		deletePod(s, stopping.Pod)
 		restartContainer(s, restarting)
 		rig.Eventually(t, "the pod that gets past the taint to start", func() bool {
 			return len(pinned.History()) > 0 && triedToStart(pinned.History()[0])
@@ -121,7 +121,7 @@ func podsComeAndGo(quirks string) func(*testing.T, *rig.Scene) {
 		rig.Eventually(t, "the stopping pod to go", func() bool { return s.Pods.Get(stopping.UID).Gone })
 		awaitNoSeal(s, staged)
 		// Unpublishing a bind of the bare directory would take the staging mount along.
-		deletePod(s, pinned.History()[0])
+		deletePod(s, pinned.History()[0].Pod)
 		rig.Eventually(t, "the late pod to go", func() bool { return pinned.History()[0].Gone })
 		wantCovered(s, s.Staging(staged)+"/globalmount")
 		wantNoWriteToDisk(s)
@@ -133,8 +133,7 @@ func podsComeAndGo(quirks string) func(*testing.T, *rig.Scene) {
 func remountsBackOff(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Direct)
 	pod := s.BarePod(rig.Using(rig.Claim(volume), corev1.VolumeMount{SubPath: "sub"})).AwaitWorking(nil, volume+"/sub")[0]
-	pid, ofThePod := processOf(s, pod, "app"), func(path string) bool { return strings.Contains(path, string(pod.UID)) }
-	before := fmt.Sprint(mountsIn(s, pid, everyPath), mountsIn(s, "1", ofThePod))
+	wantSameMounts := recordMounts(s, pod)
 	backsOff := func(e corev1.Event) bool { return e.Reason == "FuseBackingOff" }
 	for deaths := 0; !slices.ContainsFunc(s.Events(t, s.Namespace, pod.UID), backsOff); deaths++ {
 		if deaths == 12 {
@@ -143,9 +142,7 @@ func remountsBackOff(t *testing.T, s *rig.Scene) {
 		s.Kill(t, s.Node, volume)
 		s.AwaitStillWorking(pod, volume+"/sub")
 	}
-	if after := fmt.Sprint(mountsIn(s, pid, everyPath), mountsIn(s, "1", ofThePod)); after != before {
-		t.Errorf("the mounts were\n%s\nand are\n%s", before, after)
-	}
+	wantSameMounts()
 	restartContainer(s, pod)
 	s.AwaitStillWorking(pod, volume+"/sub")
 	clearAndWantNothingLeft(s, volume)

@@ -80,16 +80,16 @@ func TestAStagedVolumeIsHealedOnOneNodeOfTwo(t *testing.T) {
 	}
 }
 
-// barePod makes a pod that the annotation lets the agent delete.
-func barePod(s *rig.Scene, options ...rig.PodOption) *corev1.Pod {
-	return ownerless(s, append(options, rig.Annotated("delete"))...)
+// deletablePod makes a pod that has no owner, and that the annotation lets the agent delete.
+func deletablePod(s *rig.Scene, options ...rig.PodOption) *corev1.Pod {
+	s.T.Helper()
+	return rig.Get[corev1.Pod](s.T, s.API, s.BarePod(append(options, rig.Annotated("delete"))...).Path)
 }
 
-func ownerless(s *rig.Scene, options ...rig.PodOption) *corev1.Pod {
-	name := rig.Unique("bare")
-	template := rig.Template(name, append(options, rig.On(s.Node))...)
-	template.Name = name
-	return rig.Create(s.T, s.API, rig.In(s.Namespace, "pods"), &corev1.Pod{ObjectMeta: template.ObjectMeta, Spec: template.Spec})
+// bindPastTheTaint stands for a binding of the scheduler's that arrives just after the taint.
+func bindPastTheTaint(s *rig.Scene, pod *corev1.Pod) {
+	s.T.Helper()
+	s.Do(s.T, http.MethodPost, rig.PathOf(pod)+"/binding", corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: pod.Name}, Target: corev1.ObjectReference{Name: s.Node}})
 }
 
 func mixedUsers(t *testing.T, s *rig.Scene) {
@@ -99,23 +99,22 @@ func mixedUsers(t *testing.T, s *rig.Scene) {
 	old := w.AwaitWorking(nil, volume)
 
 	s.Touch(volume+".exit", "0")
-	finished := barePod(s, use, untilTold(volume), func(p *corev1.Pod) { p.Spec.RestartPolicy = corev1.RestartPolicyNever })
-	terminating := barePod(s, use, rig.Flags("-linger"), rig.Grace(12))
+	finished := deletablePod(s, use, untilTold(volume), func(p *corev1.Pod) { p.Spec.RestartPolicy = corev1.RestartPolicyNever })
+	terminating := deletablePod(s, use, rig.Flags("-linger"), rig.Grace(12))
 	rig.Eventually(t, "the other users", func() bool {
 		return !s.FirstUse(volume, terminating.UID).IsZero() && s.Pods.Get(finished.UID).Status.Phase == corev1.PodSucceeded
 	})
 	s.Touch(volume+"/.refuse-publish", "yes")
-	pending := barePod(s, use)
+	pending := deletablePod(s, use)
 	rig.Eventually(t, "a user with no mount", func() bool { pod := s.Pods.Get(pending.UID); return pod.Pod != nil && pod.Spec.NodeName != "" })
-	s.Do(t, http.MethodDelete, rig.PathOf(terminating), nil)
+	deletePod(s, terminating)
 
 	s.Kill(t, s.Node, volume)
 	awaitTaint(s, true)
 	s.AwaitEvent(t, s.Namespace, pending.UID, "FusePodDeleted")
 	s.Touch(volume+"/.refuse-publish", "")
-	// The scheduler's binding can arrive just after the taint.
-	lander := barePod(s, use)
-	s.Do(t, http.MethodPost, rig.PathOf(lander)+"/binding", corev1.Binding{ObjectMeta: metav1.ObjectMeta{Name: lander.Name}, Target: corev1.ObjectReference{Name: s.Node}})
+	lander := deletablePod(s, use)
+	bindPastTheTaint(s, lander)
 	s.AwaitEvent(t, s.Namespace, lander.UID, "FusePodDeleted")
 	w.AwaitWorking(old, volume)
 	if !s.Pods.Get(finished.UID).Deleted.IsZero() || len(s.Events(t, s.Namespace, terminating.UID)) > 0 {
@@ -189,8 +188,7 @@ func agentProcess(s *rig.Scene) string {
 // restartAgent replaces the node's agent pod, so that kubelet's back-off for its container starts afresh.
 func restartAgent(s *rig.Scene) {
 	s.T.Helper()
-	old := s.Agent(s.T, s.Node)
-	s.Do(s.T, http.MethodDelete, rig.PathOf(old), nil)
+	deletePod(s, s.Agent(s.T, s.Node))
 	awaitAgent(s)
 }
 
@@ -224,11 +222,11 @@ func selfUnmount(agentLater bool) func(*testing.T, *rig.Scene) {
 }
 
 func pluginDeleted(driver string) func(*testing.T, *rig.Scene) {
-	return func(_ *testing.T, s *rig.Scene) {
+	return func(t *testing.T, s *rig.Scene) {
 		a, b := s.Volume(driver), s.Volume(driver)
 		first, second := s.Deployment(2, rig.UsingClaim(a)), s.StatefulSet(rig.UsingClaim(b))
 		old := slices.Concat(first.AwaitWorking(nil, a), second.AwaitWorking(nil, b))
-		deletePlugin(s, driver)
+		deletePod(s, s.PodOn(t, s.Node, "app="+driver))
 		first.AwaitWorking(old, a)
 		second.AwaitWorking(old, b)
 		awaitTaint(s, false)

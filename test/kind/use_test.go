@@ -73,7 +73,8 @@ func setDryRun(t *testing.T, on bool) {
 	cluster.Kubectl(t, "-n", "fusewatch", "annotate", "pods", "--all", "--overwrite", rig.Unique("reload=now"))
 	for _, node := range cluster.Nodes {
 		rig.Eventually(t, "the reload", func() bool {
-			return strings.Contains(cluster.Metrics(t, node), map[bool]string{true: "dry_run 1\n", false: "dry_run 0\n"}[on])
+			value, found := rig.FindMetric(cluster.Metrics(t, node), "fusewatch_dry_run")
+			return found && (value == 1) == on
 		})
 	}
 }

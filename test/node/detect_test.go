@@ -61,7 +61,7 @@ func TestDaemonsThatFoolASimpleProbe(t *testing.T) {
 		"all three":                   {"-enosys", "-cache=1h", "-owner=1234"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+			parallel(t)
 			dir := rig.KubeletDir(t)
 			daemon := rig.Serve(t, append(flags, "-trace"), dir+"/mount")
 			_, _ = os.Stat(daemon.Path)
@@ -83,7 +83,7 @@ func TestRealDaemons(t *testing.T) {
 		"fuse-overlayfs, libfuse3": `exec fuse-overlayfs -f -o "lowerdir=$1" "$2"`,
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+			parallel(t)
 			dir := rig.KubeletDir(t)
 			rig.Mountpoint(t, dir+"/mount")
 			watcher := rig.StartWatcher(t, "--kubelet-dir", dir, neverScan)

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -43,8 +44,24 @@ func alone(t *testing.T) *scene {
 
 func newScene(t *testing.T) *scene {
 	t.Helper()
-	t.Parallel()
+	parallel(t)
 	return alone(t)
+}
+
+// Tests hold the agent to real times, such as 2 s to take its taint off, and share one API server.
+// With too many busy at once on two cores, they time the wait for a processor instead.
+var busy = make(chan struct{}, 5)
+
+// busyAtMost is the age at which a test that still runs is waiting for one of the agent's timers.
+const busyAtMost = 9 * time.Second
+
+// parallel is t.Parallel for a test that does work of its own. It waits until few enough others are busy.
+func parallel(t *testing.T) {
+	t.Parallel()
+	busy <- struct{}{}
+	release := sync.OnceFunc(func() { <-busy })
+	time.AfterFunc(busyAtMost, release)
+	t.Cleanup(release)
 }
 
 var (

@@ -56,7 +56,7 @@ func wantRow(t *testing.T, status *rig.Status, pod *corev1.Pod, reason, nextStep
 }
 
 func TestStatusListsBrokenPodsTaintsAndSilence(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	fleet := rig.NewFleet(t, api, 5)
 	blocked, holding, stopped, crashed, empty := alone(t).startIn(fleet), alone(t).startIn(fleet), alone(t).startIn(fleet), alone(t).startIn(fleet), alone(t)
 	v, held := blocked.stage(1), holding.stage(1)

@@ -42,7 +42,7 @@ func writesLease(r rig.Request) bool {
 }
 
 func TestNoMoreNodesAreTaintedThanTheLimit(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	const nodes, limit = 5, 2 // 25%, rounded up
 	fleet := rig.NewFleet(t, api, nodes)
 	var waiting []*staged

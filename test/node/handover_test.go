@@ -133,9 +133,7 @@ func TestAnAgentInDryRunEndsAnothersHoldOnlyOnceItHasServed(t *testing.T) {
 			agent.Kill()
 			s.start(neverScan, "--dry-run")
 			s.settle()
-			if !s.held() {
-				t.Fatal("the node is not held")
-			}
+			s.wantHeld()
 			end(v)
 		})
 	}

@@ -13,6 +13,12 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
+// startRepairing starts an agent that tries a repair in place first.
+func (s *scene) startRepairing() *rig.Agent {
+	s.t.Helper()
+	return s.start(neverScan, s.configFlag("repair: first"))
+}
+
 func (s *scene) awaitRepaired(u *rig.User) {
 	s.t.Helper()
 	s.AwaitEvent(s.t, s.Namespace, u.UID, "FuseRepairedInPlace")
@@ -113,7 +119,7 @@ func TestWithTheFirstReleasesRightsAPodIsReplaced(t *testing.T) {
 	v := s.StartVolume(false)
 	user := v.User()
 	s.proxy.Fail(func(r rig.Request) bool { return strings.Contains(r.Path, "storage.k8s.io") }, rig.Refusal(http.StatusForbidden))
-	s.start(neverScan, s.configFlag("repair: first")).AwaitConnections(1, "healthy")
+	s.startRepairing().AwaitConnections(1, "healthy")
 	v.Kill()
 	s.warned(user.UID, "FuseRepairFailed", "may not get csidrivers")
 	s.AwaitDeleted(user.Pod)
@@ -132,7 +138,7 @@ func TestADeadMountInsideAVolumeIsNotTakenForTheVolumes(t *testing.T) {
 			own, inner := rig.DeviceAt(t, user.Target), rig.Serve(t, nil, user.Target+"/sub")
 			user.Container = s.StartContainer(user.Pod, user.Target, "/data")
 			inner.Kill()
-			s.start(neverScan, s.configFlag("repair: first"))
+			s.startRepairing()
 			s.spared(user.Pod, "NoOwner", "is not the volume's own")
 			if wantNoCall(t, v); rig.DeviceAt(t, user.Target) != own || rig.IsFUSE(fmt.Sprint("/proc/", user.Container.PID, "/root/data/sub")) {
 				t.Error("a mount has been replaced")

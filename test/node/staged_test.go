@@ -121,9 +121,7 @@ func TestTheNodeIsHeldOnlyWhileTheDriverIsUp(t *testing.T) {
 
 	plugin := s.StartPlugin(rig.Staged, "-stage", "-registration=unconventional.sock")
 	s.AwaitDeleted(v.pods...)
-	if !s.held() {
-		t.Fatal("the node is not held")
-	}
+	s.wantHeld()
 	plugin.Kill()
 	s.awaitRelease()
 }

@@ -107,9 +107,7 @@ func TestATaintWithNoValueStaysWhileAStagedVolumeIsBroken(t *testing.T) {
 	wantHolds := s.countHolds()
 	s.start(neverScan)
 	s.settle()
-	if !s.held() {
-		t.Fatal("the node is not held")
-	}
+	s.wantHeld()
 	v.unstage()
 	s.awaitRelease()
 	wantHolds(1)

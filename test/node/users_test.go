@@ -114,9 +114,7 @@ func TestARewrittenStagingRecordChangesNoVerdict(t *testing.T) {
 			v.awaitHold()
 			v.rewriteRecord()
 			s.settle()
-			if !s.held() {
-				t.Fatal("the node is not held")
-			}
+			s.wantHeld()
 			v.unstage()
 			s.awaitRelease()
 			wantHolds(1)

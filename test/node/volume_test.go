@@ -147,6 +147,13 @@ func (s *scene) nodePath() string { return "/api/v1/nodes/" + s.Name }
 func (s *scene) held() bool       { return s.Tainted(s.t, s.Name) }
 func (s *scene) released() bool   { return !s.held() }
 
+func (s *scene) wantHeld() {
+	s.t.Helper()
+	if !s.held() {
+		s.t.Fatal("the node is not held")
+	}
+}
+
 func (s *scene) awaitRelease() {
 	s.t.Helper()
 	rig.Within(s.t, 2*time.Second, "the taint to go", s.released)

@@ -30,7 +30,7 @@ func mountsIn(s *rig.Scene, pid, pathPart string) map[string]string {
 	return described
 }
 
-func mountsOnHost(s *rig.Scene, pod rig.PodHistory) map[string]string {
+func podsMountsOnNode(s *rig.Scene, pod rig.PodHistory) map[string]string {
 	s.T.Helper()
 	return mountsIn(s, "1", string(pod.UID))
 }
@@ -39,7 +39,7 @@ func mountsOnHost(s *rig.Scene, pod rig.PodHistory) map[string]string {
 func recordMounts(s *rig.Scene, pod rig.PodHistory) (wantSame func()) {
 	s.T.Helper()
 	pid := processOf(s, pod, "app")
-	describe := func() string { return fmt.Sprint(mountsIn(s, pid, "/"), mountsOnHost(s, pod)) }
+	describe := func() string { return fmt.Sprint(mountsIn(s, pid, "/"), podsMountsOnNode(s, pod)) }
 	before := describe()
 	return func() {
 		s.T.Helper()
@@ -77,7 +77,7 @@ func mountsAsTheyWere(t *testing.T, s *rig.Scene) {
 	}
 	describe := func() map[string]string {
 		all := map[string]string{
-			"host":     fmt.Sprint(mountsOnHost(s, pod)),
+			"host":     fmt.Sprint(podsMountsOnNode(s, pod)),
 			"excluded": s.Exec(t, s.Node, fmt.Sprintf("grep -h fuse.fixture /proc/%s/mountinfo | cut -d' ' -f1-6; grep %s /proc/1/mountinfo | cut -d' ' -f1-6", processOf(s, excluded, "app"), excluded.UID)),
 		}
 		for name, pid := range pids {
@@ -180,7 +180,7 @@ func fiftyDeaths(t *testing.T, s *rig.Scene) {
 	s.AwaitStillWorking(pod, m.volume)
 	s.Exec(t, s.Node, "cat /proc/"+processOf(s, pod, "app")+"/root/sub/file")
 	s.Clear()
-	if left := mountsOnHost(s, pod); len(left) > 0 {
+	if left := podsMountsOnNode(s, pod); len(left) > 0 {
 		t.Errorf("these mounts are left: %v", left)
 	}
 }

@@ -2,7 +2,7 @@ VERSION ?= $(shell sed -n 's/^appVersion: "\(.*\)"/\1/p' deploy/chart/Chart.yaml
 export FUSEWATCH_CACHE ?= $(CURDIR)/.cache
 export PATH := $(FUSEWATCH_CACHE)/bin:$(PATH)
 # With the same flags everywhere, each package is compiled only twice: plainly, and for the race detector.
-export GOFLAGS += -trimpath -buildvcs=false
+export GOFLAGS := $(strip $(GOFLAGS) $(filter-out $(GOFLAGS),-trimpath -buildvcs=false))
 export CGO_ENABLED := 0
 
 cache := $(FUSEWATCH_CACHE)
@@ -14,6 +14,7 @@ rig = hack/recap.sh go test -tags rig -count=1 -v -timeout 60m -parallel $(PARAL
 sandbox := $(CURDIR)/hack/sandbox.sh
 
 .PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-image test-kind fuzz soak bench rig checked guests images
+.PHONY: test-deploy tools unit-healer unit-others kind-first kind-second
 .NOTPARALLEL:
 
 build:
@@ -34,7 +35,18 @@ demo: images
 	@go build -o $(cache)/bin/demo ./test/demo
 	@$(sandbox) --docker demo
 
-test: lint check-generated test-unit test-node test-guest test-image test-kind
+# Tiers that mostly wait have work beside them that only computes. Nothing that mounts may run beside
+# the node tier, some of whose tests need to be given the device number that has just been freed.
+built := -o rig -o checked -o guests -o images
+test:
+	@hack/tools.sh lint helm clang
+	@hack/beside.sh 'lint check-generated unit-others' tools
+	@$(MAKE) --no-print-directory checked guests images
+	@hack/beside.sh '$(built) test-node test-guest' '$(built) test-deploy unit-healer'
+	@hack/beside.sh kind-first '$(built) kind-second test-image'
+
+tools:
+	@hack/tools.sh daemons prometheus guests kind lxcfs
 
 lint:
 	@hack/tools.sh lint helm
@@ -47,17 +59,27 @@ check-generated:
 	@before=$$(sha256sum $(generated)) && $(MAKE) --no-print-directory generate && \
 		{ echo "$$before" | sha256sum --check --quiet || { echo 'error: generated files were out of date; commit the new ones'; exit 1; }; }
 
-# Under the race detector the healer's simulated world has one processor (see test/bubble), so it also runs without.
-test-unit:
-	$(race) go test -count=1 -timeout 30m ./...
-	go test -count=1 ./pkg/internal/heal
+test-unit: unit-others unit-healer
 
-# Node tests hold the agent to real times, such as 2 s to take its taint off, and share one API server.
-# With too many at once on two cores, they time the wait for a processor instead.
-test-node: PARALLEL = 6
+unit-others:
+	$(race) go test -count=1 $$(go list ./... | grep -v /heal$$)
+
+# Under the race detector the healer's simulated world has one processor (see test/bubble), so it also runs without.
+# Its heap is so small that by default a fifth of the time goes into collecting garbage.
+healer = go test -count=1 -timeout 60m -exec '$(sandbox) --nice env GOGC=1000' ./pkg/internal/heal
+unit-healer:
+	$(race) $(healer)
+	$(healer)
+
+test-deploy: rig
+	@hack/tools.sh prometheus helm
+	$(rig) -exec '$(sandbox) --nice' ./test/deploy
+
+# Fewer than these are busy at once: see test/node/main_test.go.
+test-node: PARALLEL = 10
 test-node: checked
 	@hack/tools.sh prometheus helm
-	$(race) $(rig) -exec $(sandbox) -p 1 ./pkg/internal/probe ./pkg/internal/trigger ./pkg/internal/hostmount ./test/fixture ./test/node ./test/deploy ./test/soak
+	$(race) $(rig) -exec $(sandbox) -p 1 ./pkg/internal/probe ./pkg/internal/trigger ./pkg/internal/hostmount ./test/fixture ./test/node ./test/soak
 
 # A guest mostly keeps one core busy.
 test-guest: PARALLEL = 2
@@ -67,11 +89,20 @@ test-guest: guests
 # Each target compiles client-go once more, so one of the two for macOS has to do.
 test-image: TARGETS = linux-amd64 linux-arm64 darwin-arm64
 test-image: images dist
-	$(rig) -exec '$(sandbox) --docker' ./test/image
+	$(rig) -exec '$(sandbox) --nice --docker' ./test/image
 
+# A cluster keeps less than one core busy, so two share the tests. The second has fewer, which leaves time for test-image.
+kind = $(race) $(rig) -exec '$(sandbox) --docker' ./test/kind
+first := ^Test(Volumes|HostMounts|RepairInPlace|ATerminatingPod|Outages|Drivers|WholeNodes)
 test-kind: images
 	@hack/tools.sh prometheus lxcfs
-	$(race) $(rig) -exec '$(sandbox) --docker' ./test/kind
+	$(if $(RUN),$(kind),hack/beside.sh kind-first kind-second)
+
+kind-first:
+	$(kind) -run '$(first)'
+
+kind-second:
+	$(kind) -skip '$(first)'
 
 fuzz:
 	hack/fuzz.sh $(or $(FUZZTIME),30s)

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
-# sandbox.sh [--docker] COMMAND... runs a command as root in new mount, network,
+# sandbox.sh [--nice] [--docker] COMMAND... runs a command as root in new mount, network,
 # PID, UTS, IPC and cgroup namespaces. Nothing that it mounts, starts or sends
 # outlives it or leaves the machine. With --docker it gets an engine and a kind
-# node image: the user's own if there are any, else private ones.
+# node image: the user's own if there are any, else private ones. With --nice it
+# gets a tenth of the processor time that others want, which is enough to keep an engine alive.
 . "$(dirname "$0")/lib.sh"
 
 # hierarchies prints "mount point, type, controllers, our cgroup" for each cgroup mount.
@@ -28,6 +29,8 @@ outside() {
 		mkdir "$group"
 		groups+=("$group")
 		[[ $controllers != *cpuset* ]] || cp "$target$path"/cpuset.{cpus,mems} "$group"
+		# A process's niceness counts only within its own group.
+		[[ -z ${SANDBOX_NICE:-} || ! -e $group/cpu.shares ]] || echo 110 >"$group/cpu.shares"
 	done <<<"$SANDBOX_HIERARCHIES"
 	(
 		for group in "${groups[@]}"; do echo $BASHPID >"$group/cgroup.procs"; done
@@ -93,11 +96,12 @@ start_docker() {
 	mount --make-rshared /
 	unset DOCKER_HOST DOCKER_CONTEXT
 	export PATH=$cache/docker/usr/bin:$cache/docker/usr/sbin:$PATH FUSEWATCH_NODE_IMAGE=fusewatch-node:offline
+	local log=$cache/logs/dockerd-${scratch##*.}.log
 	mkdir -p "$cache/logs"
 	dockerd --oom-score-adjust 0 --exec-opt native.cgroupdriver=cgroupfs --default-runtime bounded \
-		--add-runtime "bounded=$root/hack/node/runc-within-bounds" >"$cache/logs/dockerd.log" 2>&1 &
+		--add-runtime "bounded=$root/hack/node/runc-within-bounds" >"$log" 2>&1 &
 	until docker info >/dev/null 2>&1; do
-		kill -0 $! 2>/dev/null || die "dockerd did not start: see $cache/logs/dockerd.log"
+		kill -0 $! 2>/dev/null || die "dockerd did not start: see $log"
 		sleep 0.1
 	done
 }
@@ -105,6 +109,9 @@ start_docker() {
 if [ "$1" = --inside ]; then
 	shift
 	inside "$@"
+elif [ "$1" = --nice ]; then
+	shift
+	SANDBOX_NICE=yes exec nice -n 10 "$0" "$@"
 elif [ "$1" = --docker ] && own_engine; then
 	shift
 	FUSEWATCH_NODE_IMAGE=$stock_node_image exec "$@"

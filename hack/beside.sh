@@ -7,6 +7,7 @@ trap 'rm -f "$held"' EXIT
 
 run() { make --no-print-directory $1; }
 
+say "at once: \"make $1\" and \"make $2\""
 # Unlike a background job, each part of a pipeline gets Ctrl-C.
 statuses=(0 0)
 run "$2" &>"$held" | run "$1" || statuses=("${PIPESTATUS[@]}")

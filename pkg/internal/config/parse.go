@@ -48,7 +48,25 @@ var pausePattern = regexp.MustCompile(`(?im)^[^#\n]*\bdry[-_]?run["']?\s*[:=]\s*
 
 // asksForPause reads a file that Parse has refused, which may not even be YAML. The NULs are UTF-16's.
 func asksForPause(text []byte) bool {
-	return pausePattern.Match(bytes.ReplaceAll(text, []byte{0}, nil))
+	return pausePattern.Match(bytes.ReplaceAll(text, []byte{0}, nil)) || setsDryRun(text)
+}
+
+// setsDryRun finds what only YAML's own rules show, such as a value that follows a comment, or an alias.
+func setsDryRun(text []byte) bool {
+	var document yaml.Node
+	for decoder := yaml.NewDecoder(bytes.NewReader(text)); decoder.Decode(&document) == nil; {
+		root := document.Content[0]
+		if root.Kind != yaml.MappingNode {
+			continue
+		}
+		for pair := range slices.Chunk(root.Content, 2) {
+			var on bool
+			if pair[0].Value == "dryRun" && pair[1].Decode(&on) == nil && on {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 type keys map[string]func(value) error

@@ -3,6 +3,7 @@ package hostmount
 import (
 	"bufio"
 	"fmt"
+	"math"
 	"os"
 	"slices"
 	"strconv"
@@ -103,7 +104,9 @@ func (l lost) isMappedIn(proc string) bool {
 		return false
 	}
 	defer mappings.Close()
-	for lines := bufio.NewScanner(mappings); lines.Scan(); {
+	lines := bufio.NewScanner(mappings)
+	// The kernel prints a path of any depth, and a line that did not fit would hide those after it.
+	for lines.Buffer(nil, math.MaxInt); lines.Scan(); {
 		var skipped string
 		var major, minor uint32
 		_, err := fmt.Sscanf(lines.Text(), "%s %s %s %x:%x", &skipped, &skipped, &skipped, &major, &minor)

@@ -47,15 +47,24 @@ func SeesHostProcesses() bool {
 
 // Booted returns when the node's init process started. It needs hostPID.
 func Booted() time.Time {
-	const startTimeField, tick = 19, 10 * time.Millisecond
 	stat, _ := os.ReadFile("/proc/1/stat")
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
+	started, known := startTime(stat)
 	var uptime unix.Timespec
-	if len(fields) <= startTimeField || unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) != nil {
+	if !known || unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) != nil {
 		return time.Now()
 	}
+	return time.Now().Add(started - time.Duration(uptime.Nano()))
+}
+
+// startTime finds in /proc/PID/stat how long after boot the process started. Its name may hold spaces and brackets.
+func startTime(stat []byte) (afterBoot time.Duration, known bool) {
+	const startTimeField, tick = 19, 10 * time.Millisecond
+	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
+	if len(fields) <= startTimeField {
+		return 0, false
+	}
 	ticks, _ := strconv.ParseInt(fields[startTimeField], 10, 64)
-	return time.Now().Add(time.Duration(ticks)*tick - time.Duration(uptime.Nano()))
+	return time.Duration(ticks) * tick, true
 }
 
 // SharesMounts reports whether a process is in this one's mount namespace.

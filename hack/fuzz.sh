@@ -1,8 +1,19 @@
 #!/usr/bin/env bash
-# fuzz.sh TIME runs each fuzz target for that long.
+# fuzz.sh TIME [FLAG...] runs each fuzz target whose name matches $RUN for that long. The flags are for go test.
 . "$(dirname "$0")/lib.sh"
 cd "$root"
-grep -rHoP --include='*_test.go' '^func \KFuzz\w+' pkg | while IFS=: read -r file target; do
+ran=0 failed=()
+while IFS=: read -r file target; do
+	[[ $target =~ ${RUN:-.} ]] || continue
 	say "$target in ${file%/*}"
-	go test -run '^$' -fuzz "^$target\$" -fuzztime "$1" "./${file%/*}" | tail -n 4
-done
+	ran=$((ran + 1))
+	# go test passes without fuzzing if a build tag hides the target.
+	if output=$(go test -run '^$' -fuzz "^$target\$" -fuzztime "$@" "./${file%/*}" 2>&1) && [[ $output == *'fuzz: elapsed'* ]]; then
+		tail -n 3 <<<"$output"
+	else
+		printf '%s\n' "$output"
+		failed+=("${file%/*}:$target")
+	fi
+done < <(grep -rHoP --include='*_test.go' '^func \KFuzz\w+' cmd hack pkg test | sort)
+((ran > 0)) || die "no fuzz target was found"
+((${#failed[@]} == 0)) || die "these failed: ${failed[*]}"

@@ -42,11 +42,11 @@ func (f *facts) addEvents(s *scene) {
 // One pod is healed, one is spared, and one stays healthy.
 func TestReleasedAgent(t *testing.T) {
 	s := newScene(t)
-	agent := s.start(neverScan, "--triggers=fanotify", s.configFlag(s.releasedConfig("kube-system")))
 	owner := rig.OwnedBy("apps/v1", "ReplicaSet", "web")
 	healed, spared := s.Pod(named("healed"), owner), s.Pod(named("spared"), rig.Unowned)
 	s.Serve(s.Pod(named("healthy")))
 	first, second := s.serveData(healed), s.Serve(spared)
+	agent := s.start(neverScan, "--triggers=fanotify", s.configFlag(s.releasedConfig("kube-system")))
 	agent.AwaitConnections(3, "healthy")
 	first.Kill()
 	second.Kill()

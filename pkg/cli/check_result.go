@@ -59,7 +59,8 @@ type selfTestResult struct {
 
 func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []string) *checkResult {
 	r := &checkResult{Connections: []connectionResult{}, Plain: []podResult{}, Triggers: triggerResults(health), Notes: append([]string{}, notes...)}
-	if r.SelfTest.Passed = health.SelfTest == nil && health.FUSE; health.SelfTest != nil {
+	r.SelfTest.Passed = health.SelfTest == nil && health.FUSE
+	if health.SelfTest != nil {
 		r.SelfTest.Error = health.SelfTest.Error()
 	} else if !health.FUSE {
 		r.SelfTest.Error = "not run: the fuse module is not loaded"
@@ -83,13 +84,13 @@ func newCheckResult(snapshot *fault.Snapshot, health fault.Health, notes []strin
 		for _, use := range c.Uses {
 			one.Pods, one.Volumes = addPod(one.Pods, use.Pod), append(one.Volumes, use.Name)
 		}
-		for _, pod := range c.HostUsers {
-			if c.ServesOnlyHostPaths() {
+		if c.ServesOnlyHostPaths() {
+			for _, pod := range c.HostUsers {
 				one.Pods = addPod(one.Pods, pod)
 			}
 		}
-		for _, pod := range inContainers[c.ID] {
-			if len(c.Paths) == 0 {
+		if len(c.Paths) == 0 {
+			for _, pod := range inContainers[c.ID] {
 				one.Pods = addPod(one.Pods, pod)
 			}
 		}
@@ -115,7 +116,8 @@ func (r *checkResult) adopt(agents *checkResult) {
 		}
 		// This look may have found what the agent's next scan will.
 		ours := &r.Connections[i]
-		if ours.Pods = theirs.Pods; theirs.State != fault.Healthy && ours.State != fault.Dead || theirs.State == ours.State {
+		ours.Pods = theirs.Pods
+		if theirs.State != fault.Healthy && ours.State != fault.Dead || theirs.State == ours.State {
 			ours.change = theirs.change
 		}
 	}

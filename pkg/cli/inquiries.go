@@ -102,7 +102,8 @@ func (q inquiries) now(ctx context.Context) (*status.Report, error) {
 			continue
 		}
 		pod := q.describe(ctx, f.Case, blocked)
-		if pod.NextStep, pod.NeedsPerson = report.NextStep(f, q.node), f.NeedsPerson; !f.Since.IsZero() {
+		pod.NextStep, pod.NeedsPerson = report.NextStep(f, q.node), f.NeedsPerson
+		if !f.Since.IsZero() {
 			pod.Since, pod.AgeSeconds = f.Since.UTC().Truncate(time.Second), int64(time.Since(f.Since).Seconds())
 		}
 		page.Pods = append(page.Pods, pod)
@@ -118,7 +119,8 @@ func (q inquiries) whatIf(ctx context.Context) (*status.Report, error) {
 	cases, err := whatif.Forecast(ctx, q.client, q.node, policy.Situation{Now: time.Now(), Config: q.config.Current(), Snapshot: q.detector.Snapshot(), Pods: q.pods})
 	judged, blocked := map[fault.PodUID]bool{}, blockedBy(cases)
 	for _, c := range cases {
-		if judged[c.Pod.Key] = true; c.Verdict.NeedsPerson() {
+		judged[c.Pod.Key] = true
+		if c.Verdict.NeedsPerson() {
 			pod := q.describe(ctx, c, blocked)
 			pod.State, pod.NextStep, pod.NeedsPerson = "", report.Prevention(c), true
 			pod.Explanation += report.Caveat(c, q.config.Current().DriverSettings)

@@ -46,6 +46,8 @@ func serve(ctx context.Context, listener net.Listener, server *http.Server) erro
 	}
 	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 	defer cancel()
-	_, _, _ = server.Shutdown(grace), server.Close(), <-done
+	_ = server.Shutdown(grace)
+	_ = server.Close()
+	<-done
 	return nil
 }

@@ -74,7 +74,8 @@ func (c *statusCommand) run(cmd *cobra.Command) error {
 		return err
 	}
 	defer api.close()
-	if c.Route = status.Now; c.whatIf {
+	c.Route = status.Now
+	if c.whatIf {
 		c.Route = status.WhatIf
 	}
 	result, err := status.Collect(cmd.Context(), api.config, api.client, c.Query)

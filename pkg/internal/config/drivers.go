@@ -13,7 +13,8 @@ import (
 func (c *Config) parseDriverSettings(v value) error {
 	entries := map[string]value{}
 	err := v.entries(func(name string, entry value) error {
-		if entries[name] = entry; len(checkDriver(strings.ReplaceAll(name, "/", "."))) > 0 {
+		entries[name] = entry
+		if len(checkDriver(strings.ReplaceAll(name, "/", "."))) > 0 {
 			return entry.fail("not a driver's name")
 		}
 		return nil
@@ -45,11 +46,13 @@ func parseProfile(p profile.Profile, v value) (profile.Profile, error) {
 			return boolean(hold)(v)
 		},
 	})
-	if p.NoRemount = !remount; hold == nil {
+	p.NoRemount = !remount
+	if hold == nil {
 		return p, err
 	}
 	// "hold" outranks the other keys either way.
-	if p.NoHold = !*hold; *hold {
+	p.NoHold = !*hold
+	if *hold {
 		p.Restores = profile.RestoresNothing
 		if p.HoldUntil == profile.Nothing {
 			p.HoldUntil = profile.Unstage

@@ -207,7 +207,8 @@ func (t *Tracker) callRegistrar(ctx context.Context, socket string, round *sync.
 		t.mu.Lock()
 		defer t.mu.Unlock()
 		defer t.changed.Raise()
-		if r.end(err); name == "" {
+		r.end(err)
+		if name == "" {
 			return
 		}
 		d := t.driver(name)
@@ -259,7 +260,8 @@ func (c *calls) due(pauseAfterFailure time.Duration) bool {
 func (c *calls) begin() { c.underWay, c.sent = true, time.Now() }
 
 func (c *calls) end(err error) {
-	if c.underWay, c.failed = false, err != nil; err == nil {
+	c.underWay, c.failed = false, err != nil
+	if err == nil {
 		c.answered = c.sent
 	}
 }

@@ -43,7 +43,8 @@ func (h *Healer) abortConnections(admitted []policy.Work) {
 			continue
 		}
 		conn := w.Hang
-		if current[conn.ID] = true; h.work.aborts[conn.ID] == nil {
+		current[conn.ID] = true
+		if h.work.aborts[conn.ID] == nil {
 			h.work.aborts[conn.ID] = &abort{}
 		}
 		if a := h.work.aborts[conn.ID]; !a.done && a.due(&h.pass) {
@@ -56,11 +57,13 @@ func (h *Healer) abortConnections(admitted []policy.Work) {
 func (h *Healer) sendAbort(a *abort, hang *policy.Hang) {
 	a.running = true
 	h.requests.start(func(ctx context.Context) error { return h.Connections.Abort(ctx, hang.ID) }, func(err error) {
-		if a.running, a.done = false, err == nil; a.done {
+		a.running, a.done = false, err == nil
+		if a.done {
 			h.Reporter.Aborted(hang)
 			return
 		}
-		if a.failed(); a.failures == 1 {
+		a.failed()
+		if a.failures == 1 {
 			h.Log.Warn("cannot abort a hung connection", "device", hang.Device.String(), "error", err)
 		}
 	})

@@ -52,7 +52,8 @@ func (h *Healer) settingOf(volume fault.Volume) setting {
 func (h *Healer) roundOfPod(c *policy.Case) round {
 	f := c.Faults[0]
 	r := round{subject: subject{workload: c.Pod.Workload()}, born: c.Pod.Arrived, dead: f.Condition, setting: h.settingOf(f.Volume)}
-	if r.setting.origin = f.Origin; !h.WholeNode {
+	r.setting.origin = f.Origin
+	if !h.WholeNode {
 		r.dead.ID = 0 // it would not see the change that makes another round worthwhile, so it only backs off
 	}
 	return r
@@ -81,7 +82,8 @@ func (b breaker) shut(r round, now time.Time) (policy.Verdict, bool) {
 	if past == nil {
 		return policy.Verdict{}, false
 	}
-	if past.asked = now; past.helped(r) || past.joins(r) {
+	past.asked = now
+	if past.helped(r) || past.joins(r) {
 		return policy.Verdict{}, false
 	}
 	var pause time.Duration

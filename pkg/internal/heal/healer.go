@@ -168,10 +168,12 @@ func (h *Healer) loop(ctx context.Context, finished func() bool) {
 			continue
 		}
 		h.makePlan()
-		if h.act(); finished() {
+		h.act()
+		if finished() {
 			return
 		}
-		if timer.Stop(); !h.pass.wake.IsZero() {
+		timer.Stop()
+		if !h.pass.wake.IsZero() {
 			timer.Reset(time.Until(h.pass.wake))
 		}
 		if h.requests.removing > h.Parallel/2 {

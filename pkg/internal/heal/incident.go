@@ -217,7 +217,8 @@ func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) 
 		}
 	}
 	if !over {
-		if affected.ByReason[in.Verdict.Reason]++; h.needsPerson(in) {
+		affected.ByReason[in.Verdict.Reason]++
+		if h.needsPerson(in) {
 			affected.NeedPerson++
 		}
 	}

@@ -83,7 +83,8 @@ func (c *cache[K, V]) want(h *Healer, key K, fetch func(context.Context) (V, err
 		c.attempts[key] = &attempts{}
 	}
 	a, sent := c.attempts[key], h.pass.Now
-	if c.wanted[key] = true; c.answers[key].Known || !a.due(&h.pass) {
+	c.wanted[key] = true
+	if c.answers[key].Known || !a.due(&h.pass) {
 		return c.answers[key]
 	}
 	a.running = true
@@ -92,7 +93,8 @@ func (c *cache[K, V]) want(h *Healer, key K, fetch func(context.Context) (V, err
 		value, err = fetch(ctx)
 		return err
 	}, func(err error) {
-		if a.running = false; c.attempts[key] != a {
+		a.running = false
+		if c.attempts[key] != a {
 			return // it is no longer wanted
 		}
 		c.answers[key] = policy.Answer[V]{Value: value, Known: err == nil, Trouble: pods.TroubleAfter(c.answers[key].Trouble, err, sent)}

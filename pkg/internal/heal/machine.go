@@ -90,7 +90,8 @@ func (h *Healer) changeMount(m *machine, what fault.MountChange, changed func())
 		if err != nil && c.err == nil {
 			h.Log.Warn("cannot change a mount; trying again", "action", what.Action, "path", what.Path, "error", err)
 		}
-		if *c = (change{ended: time.Now(), err: err, needless: err == nil && !needed}); needed {
+		*c = change{ended: time.Now(), err: err, needless: err == nil && !needed}
+		if needed {
 			changed()
 		}
 	})

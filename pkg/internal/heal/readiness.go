@@ -37,7 +37,8 @@ func (h *Healer) keepGates() {
 		if r == nil || r.want != want {
 			r = &readiness{want: want, since: h.pass.Now}
 		}
-		if unlevel[pod.Key] = r; h.gateIsDue(pod, r) {
+		unlevel[pod.Key] = r
+		if h.gateIsDue(pod, r) {
 			h.writeGate(pod, r)
 		}
 	}
@@ -84,7 +85,8 @@ func (h *Healer) writeGate(pod *policy.Pod, r *readiness) {
 	h.requests.gating++
 	h.requests.start(func(ctx context.Context) error { return pods.SetReadiness(ctx, h.Client, pod, want) }, func(err error) {
 		h.requests.gating--
-		if r.running, r.accepted = false, err == nil; r.accepted {
+		r.running, r.accepted = false, err == nil
+		if r.accepted {
 			r.retryAt = time.Now().Add(lastRetry)
 			return
 		}

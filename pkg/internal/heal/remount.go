@@ -87,7 +87,8 @@ func (h *Healer) advanceRemounts(admitted []policy.Work) {
 			continue
 		}
 		volume := w.Repair.Volume
-		if plans[volume] = w.Repair; h.work.remounts[volume] == nil && len(h.work.remounts) < maxHelpers {
+		plans[volume] = w.Repair
+		if h.work.remounts[volume] == nil && len(h.work.remounts) < maxHelpers {
 			h.work.remounts[volume] = &remount{machine: machine{subject: "remount " + volume.Handle, phase: idle}, plan: w.Repair}
 		}
 	}
@@ -157,7 +158,8 @@ func (h *Healer) remountEntered(m *remount, from phase) {
 		}
 	case checking:
 		h.pass.soon() // its result is taken before the next plan
-		if m.requests = (fault.Remount{}); from == tainting {
+		m.requests = fault.Remount{}
+		if from == tainting {
 			m.step.err = fmt.Errorf("the node could not be tainted within %v %s", taintTime, h.pass.taint.Trouble.Error)
 		}
 	}
@@ -178,7 +180,8 @@ func (h *Healer) call(m *remount) {
 		return !slices.ContainsFunc(m.plan.Users, func(user policy.RepairUser) bool { return user.Pod.Key == t.Pod })
 	})
 	requests.Endpoint, requests.AwaitedBy = h.pass.Snapshot.Drivers[volume.Driver].Endpoint, m.plan.AwaitedBy
-	if m.requests, m.staging = (fault.Remount{}), h.pass.Snapshot.Stagings[volume].Path; m.plan.Taints {
+	m.requests, m.staging = fault.Remount{}, h.pass.Snapshot.Stagings[volume].Path
+	if m.plan.Taints {
 		h.Reporter.Held()
 	}
 	var results fault.Remounted
@@ -258,7 +261,8 @@ func (r *repair) countRound(volume fault.Volume, user policy.RepairUser, now tim
 		r.unswapped = map[fault.Volume]int{}
 	}
 	r.unswapped[volume]++
-	if r.lastRemount, r.passingSince = now, (time.Time{}); r.rounds >= promptRemounts {
+	r.lastRemount, r.passingSince = now, time.Time{}
+	if r.rounds >= promptRemounts {
 		r.BackOffUntil = now.Add(wake.Doubled(firstRemountPause, lastRemountPause, r.rounds-promptRemounts))
 	}
 }

@@ -71,7 +71,8 @@ func (h *Healer) repairProgress() (map[fault.PodUID]policy.RepairProgress, map[f
 			r.Stage = policy.Unrepaired
 		}
 		progress := r.RepairProgress
-		if h.pass.wakeAt(r.RetryAt); r.reattach != nil {
+		h.pass.wakeAt(r.RetryAt)
+		if r.reattach != nil {
 			progress.Running = policy.Reattach
 		}
 		all[pod] = progress
@@ -137,7 +138,8 @@ func (h *Healer) reattachPods(admitted []policy.Work) {
 
 func (h *Healer) concludeReattach(r *repair, run *reattach) {
 	now := h.pass.Now
-	if r.repeats++; r.verified.IsZero() || r.Stage != policy.Unrepaired || !sameConnections(r.Faults, run.user.Broken) {
+	r.repeats++
+	if r.verified.IsZero() || r.Stage != policy.Unrepaired || !sameConnections(r.Faults, run.user.Broken) {
 		r.repeats = 0
 	}
 	if run.err == nil {
@@ -152,7 +154,8 @@ func (h *Healer) concludeReattach(r *repair, run *reattach) {
 		r.doubt(run.user.Broken, now) // the helper may have got as far as its swaps
 		h.stepFailed(r, run.user, policy.Reattach, run.err)
 	case len(run.holders) > 0:
-		r.Stage, r.Since, r.Faults, r.Why, r.RetryAt = policy.Lingering, now, inContainers(run.user.Broken), describeHolders(run.holders), now.Add(holderPoll)
+		r.Stage, r.Since, r.RetryAt = policy.Lingering, now, now.Add(holderPoll)
+		r.Faults, r.Why = inContainers(run.user.Broken), describeHolders(run.holders)
 		h.Reporter.RepairStep(policy.Reattach)
 	case r.repeats >= promptRounds:
 		h.stepFailed(r, run.user, policy.Reattach, errStillDead)

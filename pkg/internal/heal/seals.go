@@ -37,12 +37,14 @@ func (h *Healer) liftSeals() {
 	}
 	s.running, s.mayBeLeft, s.searchedOnce, s.searched = true, false, true, p.Now
 	h.requests.start(h.Repairs.Unseal, func(err error) {
-		if s.running = false; err == nil {
+		s.running = false
+		if err == nil {
 			s.failures = 0
 			return
 		}
 		// The helper cannot run on every node, which is no news to one that has never had a remount.
-		if s.failed(); !errors.Is(err, fault.ErrTryAgain) && p.Config.Repair == config.RepairNever && s.failures >= promptRounds {
+		s.failed()
+		if !errors.Is(err, fault.ErrTryAgain) && p.Config.Repair == config.RepairNever && s.failures >= promptRounds {
 			return
 		}
 		if s.failures == unsealWarning {

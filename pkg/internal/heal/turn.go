@@ -27,7 +27,8 @@ func (h *Healer) awaitTurn() (verdict policy.Verdict, shut bool) {
 		return past.yieldedFor.Verdict(policy.Restaging, p.Now), true
 	}
 	// A taint that is past its deadline may have lost its Lease to another node.
-	if p.wantsTurn = true; p.taint.On() && p.Now.Before(p.taint.Deadline) || p.hasTurn() {
+	p.wantsTurn = true
+	if p.taint.On() && p.Now.Before(p.taint.Deadline) || p.hasTurn() {
 		return policy.Verdict{}, false
 	}
 	verdict = p.turn.Trouble.Verdict(policy.AwaitingTurn, p.Now)
@@ -69,7 +70,8 @@ func (h *Healer) tellTaint(need hold.Need) {
 	taint, told := h.pass.taint, &h.cases.taint
 	switch {
 	case taint.On():
-		if told.since = taint.Since; !told.began && len(need.Volumes) > 0 {
+		told.since = taint.Since
+		if !told.began && len(need.Volumes) > 0 {
 			told.began = true
 			h.Reporter.Tainted(need.Volumes, taint.Deadline)
 		}

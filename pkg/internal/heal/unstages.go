@@ -41,7 +41,8 @@ func (h *Healer) plugAfterLateUnstages() {
 		case late.change.err == nil || !h.pass.passed(late.entered.Add(plugTime)):
 			h.plugAfterRemount(&late.machine, late.remount)
 		default:
-			if h.reportUnplugged(late); h.pass.passed(late.change.ended.Add(slowPoll)) {
+			h.reportUnplugged(late)
+			if h.pass.passed(late.change.ended.Add(slowPoll)) {
 				h.plugAfterRemount(&late.machine, late.remount)
 			}
 		}

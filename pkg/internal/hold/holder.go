@@ -188,7 +188,8 @@ func (h *Holder) finish(err error, sent time.Time) (busy bool) {
 	defer h.changed.Raise()
 	status := &h.state.status
 	busy = status.On() || h.state.wish.holds()
-	if status.Trouble = pods.TroubleAfter(status.Trouble, err, sent); err == nil {
+	status.Trouble = pods.TroubleAfter(status.Trouble, err, sent)
+	if err == nil {
 		h.complaint = ""
 	}
 	switch {
@@ -241,7 +242,8 @@ func (h *Holder) watch(ctx context.Context) {
 	for told := false; ctx.Err() == nil; wake.Sleep(ctx, max(pause, firstIdleRetry)) {
 		events, err := h.client.Get().Resource("nodes").Param("watch", "true").Param("resourceVersion", "0").
 			Param("fieldSelector", "metadata.name="+h.node).MaxRetries(0).Watch(ctx)
-		if pause = nextIdleRetry(pause, err); apierrors.IsForbidden(err) && !told {
+		pause = nextIdleRetry(pause, err)
+		if apierrors.IsForbidden(err) && !told {
 			told = true
 			h.log.Info("the agent may not watch its Node, so it polls instead; the chart's RBAC has that right if restaging is on", "node", h.node)
 		}
@@ -250,12 +252,14 @@ func (h *Holder) watch(ctx context.Context) {
 		}
 		for event := range events.ResultChan() {
 			if node, ok := event.Object.(*corev1.Node); ok {
-				if h.watching.Store(true); taintOf(node) != h.Status().taint {
+				h.watching.Store(true)
+				if taintOf(node) != h.Status().taint {
 					h.look.Raise()
 				}
 			}
 		}
-		if events.Stop(); h.watching.Swap(false) {
+		events.Stop()
+		if h.watching.Swap(false) {
 			h.look.Raise()
 		}
 	}

@@ -90,13 +90,16 @@ type span struct{ from, to time.Time }
 func (s *state) observe(t taint, sent, now time.Time) {
 	status := &s.status
 	lastRead := status.read
-	if status.read = sent; t == status.taint {
+	status.read = sent
+	if t == status.taint {
 		return
 	}
 	delete(s.own, status.taint) // if it comes back, another agent has written it
 	if !t.on {
 		s.spans = append(s.spans, span{status.Since, now})
-		if *status, s.wish.release = (Status{read: sent, Trouble: status.Trouble, Attached: status.Attached}), (taint{}); s.wish.holds() {
+		*status = Status{read: sent, Trouble: status.Trouble, Attached: status.Attached}
+		s.wish.release = taint{}
+		if s.wish.holds() {
 			status.Lost = now
 		}
 		return

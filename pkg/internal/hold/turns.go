@@ -83,7 +83,8 @@ func (t *Turns) Want(demand Demand, since time.Time) {
 	if (demand == NoDemand) != (t.demand == NoDemand) || since.After(t.since) {
 		t.look.Raise()
 	}
-	if t.demand, t.since = demand, since; demand == NoDemand {
+	t.demand, t.since = demand, since
+	if demand == NoDemand {
 		t.turn = Turn{needless: t.turn.needless}
 	}
 }
@@ -114,7 +115,8 @@ func (t *Turns) Run(ctx context.Context) {
 		var again <-chan time.Time
 		switch demand := t.wanted(); {
 		case demand == NoDemand && t.giveBack(ctx):
-			if failures = 0; !t.toldOfRights {
+			failures = 0
+			if !t.toldOfRights {
 				t.deniedSince = time.Time{}
 			}
 		case demand != NoDemand && t.attempt(ctx, demand):

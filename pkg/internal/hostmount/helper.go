@@ -97,11 +97,13 @@ func run(ctx context.Context, job request, grace time.Duration) (reply, error) {
 	cmd := exec.Command("/proc/self/exe", HelperCommand)
 	cmd.Args[0], cmd.Stdin, cmd.Stdout = "fusewatch", &in, out
 	err = cmd.Start()
-	if _ = out.Close(); err != nil {
+	_ = out.Close()
+	if err != nil {
 		return reply{}, fmt.Errorf("start the mount helper: %w", err)
 	}
 	defer context.AfterFunc(ctx, func() {
-		_, _ = cmd.Process.Signal(syscall.SIGTERM), answers.SetReadDeadline(time.Now().Add(grace))
+		_ = cmd.Process.Signal(syscall.SIGTERM)
+		_ = answers.SetReadDeadline(time.Now().Add(grace))
 	})()
 	var r reply
 	err = gob.NewDecoder(answers).Decode(&r)

@@ -22,7 +22,8 @@ func tryLock(folder string) (lock, error) {
 		return -1, fmt.Errorf("lock %q: %w", folder, err)
 	}
 	if err := unix.Flock(fd, unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		if _ = unix.Close(fd); errors.Is(err, unix.EWOULDBLOCK) {
+		_ = unix.Close(fd)
+		if errors.Is(err, unix.EWOULDBLOCK) {
 			err = errLocked
 		}
 		return -1, fmt.Errorf("lock %q: %w", folder, err)
@@ -36,7 +37,8 @@ func awaitLock(ctx context.Context, folder string) (lock, error) {
 		if !errors.Is(err, errLocked) {
 			return l, err
 		}
-		if wake.Sleep(ctx, lockPoll); ctx.Err() != nil {
+		wake.Sleep(ctx, lockPoll)
+		if ctx.Err() != nil {
 			return -1, fmt.Errorf("%w: %w", err, fault.ErrTryAgain)
 		}
 	}

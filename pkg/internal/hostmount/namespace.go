@@ -122,7 +122,8 @@ func inEachContainer(processes []kubelet.Process, visit func(*namespace) error) 
 			continue
 		}
 		n, err := enter(process)
-		switch seen[process.Namespace] = !errors.Is(err, errEnded); {
+		seen[process.Namespace] = !errors.Is(err, errEnded)
+		switch {
 		case errors.Is(err, errForeign):
 			foreign = append(foreign, process)
 		case errors.Is(err, errEnded):
@@ -130,7 +131,8 @@ func inEachContainer(processes []kubelet.Process, visit func(*namespace) error) 
 			return nil, err
 		default:
 			err = visit(n)
-			if n.leave(); err != nil {
+			n.leave()
+			if err != nil {
 				return nil, err
 			}
 		}

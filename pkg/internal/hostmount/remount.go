@@ -121,7 +121,8 @@ func (r *remounting) unstageAndStage(ctx context.Context, request fault.Request)
 	}
 	// A driver that stages when it publishes may have served a new pod meanwhile.
 	if unstaged != nil && r.checkAllDead() == nil {
-		if unstaged = g.during(path, unstage); r.plugin.Unanswered {
+		unstaged = g.during(path, unstage)
+		if r.plugin.Unanswered {
 			return unstaged
 		}
 	}

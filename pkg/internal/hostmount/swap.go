@@ -103,7 +103,8 @@ func (n *namespace) attach(clone int, old []mounts.Attachment, p propagation) er
 	replace := coverWith
 	if canMountBeneath() {
 		// The old mount is unmounted from on top of the new one. Peers of that would lose what is on top of them.
-		if replace = swapBeneath; p == peer {
+		replace = swapBeneath
+		if p == peer {
 			p = private
 		}
 	}

@@ -119,7 +119,9 @@ func unsealAbandoned(dir kubelet.Dir) error {
 		if users[staging] == nil {
 			stagings = append(stagings, staging)
 		}
-		targets, users[use.Path], users[staging] = append(targets, use.Path), []fault.Use{use}, append(users[staging], use)
+		targets = append(targets, use.Path)
+		users[use.Path] = []fault.Use{use}
+		users[staging] = append(users[staging], use)
 	}
 	for _, folder := range dir.StagingFolders(time.Time{}) {
 		if staging := folder + "/globalmount"; users[staging] == nil {

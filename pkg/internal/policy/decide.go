@@ -189,7 +189,8 @@ func (p *planner) eligible(c *Case) Verdict {
 		return Verdict{Action: Delete, Reason: MountDead}
 	}
 	job := p.job(c.Pod)
-	switch c.Job = job.Value; {
+	c.Job = job.Value
+	switch {
 	case !job.Known:
 		return job.Trouble.Verdict(LookingUp, p.Now)
 	case c.Job == JobCountsFailure && !optedIn:

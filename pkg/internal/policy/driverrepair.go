@@ -123,7 +123,8 @@ func (p *planner) asPeer(c *Case) Verdict {
 	p.goesWithPeers[pod.Key] = true
 	verdict := p.decide(judged)
 	delete(p.goesWithPeers, pod.Key)
-	if c.Job = judged.Job; verdict.Action != Spare && !p.usesBrokenStaging(pod) {
+	c.Job = judged.Job
+	if verdict.Action != Spare && !p.usesBrokenStaging(pod) {
 		return verdict
 	}
 	detail := fmt.Sprintf("pod %s cannot be replaced", pod)

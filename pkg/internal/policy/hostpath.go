@@ -42,7 +42,8 @@ func (p *planner) findHostSupply(pod *Pod, f *fault.Fault) {
 			f.HostPath = path.Join(volume.Source.HostPath, volume.Mounts[0].SubPath)
 		}
 	}
-	if f.HostPoint = p.hostPointOf(*f); f.State != fault.Dead && f.State != fault.Missing {
+	f.HostPoint = p.hostPointOf(*f)
+	if f.State != fault.Dead && f.State != fault.Missing {
 		return
 	}
 	state, mounted := p.Snapshot.HostMounts[f.HostPoint]

@@ -119,7 +119,9 @@ func (p *planner) planRepairs() {
 		if next.verdict.Action == "" {
 			continue
 		}
-		c.Verdict, p.plan.Cases[c.Pod.Key], taken[c.Pod.Key] = next.verdict, c, true
+		c.Verdict = next.verdict
+		p.plan.Cases[c.Pod.Key] = c
+		taken[c.Pod.Key] = true
 		for _, s := range c.Stagings {
 			staged[s.Volume] = true
 		}

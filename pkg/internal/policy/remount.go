@@ -25,7 +25,8 @@ func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted w
 			wait = verdict
 		}
 		user.Name, user.Replaced = f.Name, wanted == stagingOnly && r.Stages
-		if r.Users = []RepairUser{user}; !slices.ContainsFunc(next.remounts, func(other *Repair) bool { return other.Volume == r.Volume }) {
+		r.Users = []RepairUser{user}
+		if !slices.ContainsFunc(next.remounts, func(other *Repair) bool { return other.Volume == r.Volume }) {
 			next.remounts = append(next.remounts, r)
 		}
 	}

@@ -264,7 +264,8 @@ func (p *planner) conclude(g *group, verdict Verdict, needed bool) {
 	}
 	for _, u := range g.users {
 		u.InTheWay = g.obstacles
-		if u.Verdict = u.alone; u.alone.Action == Delete {
+		u.Verdict = u.alone
+		if u.alone.Action == Delete {
 			u.Verdict = verdict
 		}
 		// A pod that works is told only if it has to go for the sake of another.

@@ -119,7 +119,8 @@ func (p *planner) findWaitingUsers(r *StagedVolume, thorough bool) {
 			if answer.Known {
 				continue
 			}
-			if unread[pod] = answer.Trouble; broken {
+			unread[pod] = answer.Trouble
+			if broken {
 				p.unread[pod.Key] = answer.Trouble
 			}
 			if shared[claim] {

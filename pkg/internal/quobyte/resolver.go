@@ -101,7 +101,10 @@ func (r *Resolver) Run(ctx context.Context) {
 				r.log.Error("cannot resolve pods through the cache; trying again", "error", err)
 			}
 			again = time.After(wake.Doubled(50*time.Millisecond, 5*time.Second, failures))
-		} else if failures, again = 0, nil; anyStale {
+			continue
+		}
+		failures, again = 0, nil
+		if anyStale {
 			again = time.After(time.Second)
 		}
 	}
@@ -183,5 +186,6 @@ func (r *Resolver) ask(ctx context.Context, question request) (answer response, 
 	if reply.StatusCode != http.StatusOK {
 		return answer, fmt.Errorf("the cache answered %d: %.200q", reply.StatusCode, body)
 	}
-	return answer, json.Unmarshal(body, &answer)
+	err = json.Unmarshal(body, &answer)
+	return answer, err
 }

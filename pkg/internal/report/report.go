@@ -135,7 +135,8 @@ func (r *Reporter) RepairStep(step policy.WorkKind) {
 // RepairFailed records a step that has not. first is false when it has been tried again.
 func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string, first bool) {
 	r.Metrics.repairSteps.WithLabelValues(string(step), stepFailed).Inc()
-	if c.Unrepaired = why; first {
+	c.Unrepaired = why
+	if first {
 		r.tell(c, RepairFailed, true, describe(c.Faults)+whyUnrepaired(c), "step", step)
 	} else {
 		r.log.Info("a repair in place has failed again", attributes(c, "why", why)...)

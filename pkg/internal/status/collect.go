@@ -49,7 +49,8 @@ func Collect(ctx context.Context, config *rest.Config, client rest.Interface, q 
 	for i, n := range nodes {
 		asking.Go(func() error {
 			report, err := askNode(ctx, tunnel{config, client}, n, agents[n.name], q)
-			if answers[i] = (answer{report, err}); apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) {
+			answers[i] = answer{report, err}
+			if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) {
 				return fmt.Errorf("asking the agents takes the right to port-forward to their pods: %w", err)
 			}
 			return ctx.Err()
@@ -113,7 +114,8 @@ func (c *Cluster) add(node string, r *Report, namespace string) {
 		c.ConfigRefusedNodes = append(c.ConfigRefusedNodes, node)
 	}
 	for _, pod := range r.Pods {
-		if pod.Node = node; namespace == "" || pod.Namespace == namespace {
+		pod.Node = node
+		if namespace == "" || pod.Namespace == namespace {
 			c.Pods = append(c.Pods, pod)
 		}
 	}

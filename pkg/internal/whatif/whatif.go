@@ -144,7 +144,8 @@ func (f *forecast) holdUpIfRefused(together []*policy.Case) {
 		}
 	}
 	for _, c := range together {
-		if c.InTheWay = obstacles; len(obstacles) > 0 && c.Verdict.Action == policy.Delete {
+		c.InTheWay = obstacles
+		if len(obstacles) > 0 && c.Verdict.Action == policy.Delete {
 			c.Verdict = obstacles[0].Why
 		}
 	}

@@ -40,7 +40,7 @@ func (m monitoring) ready() error {
 	if !m.pods.Synced() {
 		return errors.New("the node's pods have not been listed yet: check the API server's address and the agent's RBAC")
 	}
-	if trouble := m.pods.Trouble(); !trouble.Since.IsZero() {
+	if trouble := m.pods.Trouble(); trouble.Failing() {
 		return fmt.Errorf("the watch on the node's pods has ended and cannot be opened again, so new pods are missed: %s", trouble.Error)
 	}
 	return nil

@@ -157,6 +157,11 @@ func (c *Connection) ServesOnlyHostPaths() bool {
 	return len(c.Staged) == 0 && !slices.ContainsFunc(c.Uses, func(use Use) bool { return use.Kind != HostPath })
 }
 
+// ServesSeveralPods reports whether kubelet has mounted the connection for more than one pod.
+func (c *Connection) ServesSeveralPods() bool {
+	return slices.ContainsFunc(c.Uses, func(use Use) bool { return use.Pod != c.Uses[0].Pod })
+}
+
 // Driver returns the driver of the connection's volumes, if that is known.
 func (c *Connection) Driver() string {
 	for _, use := range c.Uses {

@@ -1,6 +1,9 @@
 package fault
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 // Snapshot is all that the agent knows of the node's FUSE mounts at one moment.
 type Snapshot struct {
@@ -82,6 +85,19 @@ type Fault struct {
 	HostPoints []string
 	// The plan fills these in for a hostPath or local volume: what that names on the host, and the mount point in it.
 	HostPath, HostPoint string
+}
+
+// Same reports whether two faults of one pod are of the same volume and connection, wherever each was found.
+func (f Fault) Same(other Fault) bool { return f.ID == other.ID && f.Name == other.Name }
+
+// NoNewConnection reports whether each of some faults is on the connection of an earlier one.
+func NoNewConnection(faults, earlier []Fault) bool {
+	for _, f := range faults {
+		if !slices.ContainsFunc(earlier, func(old Fault) bool { return old.ID == f.ID }) {
+			return false
+		}
+	}
+	return true
 }
 
 // Placing is what a mount in a container is mounted on.

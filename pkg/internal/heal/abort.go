@@ -24,10 +24,10 @@ func (h *Healer) gateAbort(hang *policy.Hang) (verdict policy.Verdict, shut bool
 			return verdict, true
 		}
 	}
-	if trouble := h.pass.taint.Trouble; len(hang.Volumes) > 0 && !trouble.Since.IsZero() {
+	if trouble := h.pass.taint.Trouble; len(hang.Volumes) > 0 && trouble.Failing() {
 		return trouble.Verdict(policy.LookingUp, now), true
 	}
-	if trouble := h.Pods.Trouble(); !trouble.Since.IsZero() {
+	if trouble := h.Pods.Trouble(); trouble.Failing() {
 		return trouble.Verdict(policy.LookingUp, now), true
 	}
 	if verdict, shut := h.backingOff(hang.Cases); shut {

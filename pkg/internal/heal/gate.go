@@ -156,7 +156,7 @@ func (h *Healer) gateHold(w policy.Work, waiting []*policy.StagedVolume) (verdic
 		}
 	}
 	// A list of pods that is out of date could hide a user.
-	if trouble := h.Pods.Trouble(); !trouble.Since.IsZero() {
+	if trouble := h.Pods.Trouble(); trouble.Failing() {
 		return trouble.Verdict(policy.LookingUp, now), true
 	}
 	// A hold that cannot succeed must not take another node's turn.

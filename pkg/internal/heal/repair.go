@@ -138,15 +138,16 @@ func (h *Healer) reattachPods(admitted []policy.Work) {
 
 func (h *Healer) concludeReattach(r *repair, run *reattach) {
 	now := h.pass.Now
+	sameDeath := fault.NoNewConnection(run.user.Broken, r.Faults)
 	r.repeats++
-	if r.verified.IsZero() || r.Stage != policy.Unrepaired || !sameConnections(r.Faults, run.user.Broken) {
+	if r.verified.IsZero() || r.Stage != policy.Unrepaired || !sameDeath {
 		r.repeats = 0
 	}
 	if run.err == nil {
 		r.Unverified, r.unswapped = without(r.Unverified, run.user.Broken), nil
 	}
 	r.Looked = run.began
-	wasLingering := r.Stage == policy.Lingering && sameConnections(r.Faults, run.user.Broken)
+	wasLingering := r.Stage == policy.Lingering && sameDeath
 	switch {
 	case wasLingering && (run.err != nil || len(run.holders) > 0):
 		r.RetryAt = now.Add(min(max(now.Sub(r.Since)/2, holderPoll), slowPoll))
@@ -191,15 +192,7 @@ func (h *Healer) dropDoubts() {
 }
 
 func without(these, those []fault.Fault) []fault.Fault {
-	return slices.DeleteFunc(slices.Clone(these), func(f fault.Fault) bool {
-		return slices.ContainsFunc(those, func(other fault.Fault) bool { return other.ID == f.ID && other.Name == f.Name })
-	})
-}
-
-func sameConnections(these, those []fault.Fault) bool {
-	return !slices.ContainsFunc(those, func(f fault.Fault) bool {
-		return !slices.ContainsFunc(these, func(other fault.Fault) bool { return other.ID == f.ID })
-	})
+	return slices.DeleteFunc(slices.Clone(these), func(f fault.Fault) bool { return slices.ContainsFunc(those, f.Same) })
 }
 
 // inContainers returns faults as they are once the host has a live mount.

@@ -179,7 +179,7 @@ func (h *Healer) restageFacts(r *restage, mayBegin bool) restageFacts {
 // mayClear needs the taint and a current list of pods: the path is bare from the clear until kubelet has unstaged.
 func (h *Healer) mayClear(r *restage) bool {
 	p := &h.pass
-	return p.MayChangeMounts() && r.volume.Unused && p.taintCovers(r) && h.Pods.Trouble().Since.IsZero()
+	return p.MayChangeMounts() && r.volume.Unused && p.taintCovers(r) && !h.Pods.Trouble().Failing()
 }
 
 // kubeletDone covers a dead mount that answers stat from the kernel's cache, or that a new pod has stumbled on.

@@ -52,7 +52,7 @@ func (h *Healer) repeatTrialsAfterWait() {
 func (h *Healer) steerTurn(need hold.Need) {
 	p, demand := &h.pass, hold.NoDemand
 	trouble := p.taint.Trouble
-	if limited := p.turn.Limit > 0; limited && !p.taint.On() && len(need.Volumes) > 0 && !trouble.Since.IsZero() && p.passed(trouble.Since.Add(taintTime)) {
+	if limited := p.turn.Limit > 0; limited && !p.taint.On() && len(need.Volumes) > 0 && trouble.Failing() && p.passed(trouble.Since.Add(taintTime)) {
 		h.work.turn.yieldUntil, h.work.turn.yieldedFor = p.Now.Add(yieldTime), trouble
 		p.soon()
 	}

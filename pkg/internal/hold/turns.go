@@ -162,7 +162,7 @@ func (t *Turns) attempt(ctx context.Context, demand Demand) (granted bool) {
 	if t.demand == NoDemand {
 		return granted
 	}
-	if err != nil && t.turn.Trouble.Since.IsZero() {
+	if err != nil && !t.turn.Trouble.Failing() {
 		t.log.Warn("cannot get or keep a turn to taint the node; trying again", "error", err)
 	}
 	t.turn.Limit, t.turn.Trouble = limit, pods.TroubleAfter(t.turn.Trouble, err, sent)

@@ -47,9 +47,10 @@ func remount(ctx context.Context, dir kubelet.Dir, what fault.Remount) (fault.Re
 		return results, err
 	}
 	if r.Stage != nil && len(r.Targets) > 0 {
-		if err := r.stage(ctx); err != nil && plugin.Unanswered {
-			return results, fmt.Errorf("%w; %w", err, fault.ErrUnanswered)
-		} else if err != nil {
+		if err := r.stage(ctx); err != nil {
+			if plugin.Unanswered {
+				err = fmt.Errorf("%w; %w", err, fault.ErrUnanswered)
+			}
 			return results, err
 		}
 	}

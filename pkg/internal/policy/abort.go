@@ -111,10 +111,9 @@ func (p *planner) driverRenews(conn *fault.Connection) bool {
 	if driver := p.Config.DriverSettings.Of(conn.Driver()); len(conn.Staged) > 0 || driver.KeepsMount() || driver.Wait > 0 {
 		return true
 	}
-	another := func(use fault.Use) bool { return use.Pod != conn.Uses[0].Pod }
 	isDriver := func(key fault.PodUID) bool {
 		pod := p.Pods.Get(key)
 		return pod != nil && pod.Mounter
 	}
-	return len(conn.HostMounts) == 0 && !slices.ContainsFunc(conn.Uses, another) && !slices.ContainsFunc(conn.Holders, isDriver)
+	return len(conn.HostMounts) == 0 && !conn.ServesSeveralPods() && !slices.ContainsFunc(conn.Holders, isDriver)
 }

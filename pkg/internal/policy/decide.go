@@ -68,7 +68,7 @@ func (p *planner) decide(c *Case) Verdict {
 	if refusal != "" {
 		return spare(refusal)
 	}
-	if by := p.repairBy(pod, cause); by.After(cause.Noticed) && surveyed.Before(by) {
+	if by, may := p.driverMayRepair(pod, cause); may {
 		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
 	}
 	if point := p.barePointOf(pod); point != "" {
@@ -109,7 +109,7 @@ func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
 			unlisted = f
 		case !onHost && f.Volume.Driver == "" && f.Kind != "":
 			return f, UnknownVolume
-		case f.Volume.Driver != "" && !p.Config.Drivers.Passes(f.Volume.Driver):
+		case p.excludesDriverOf(f.Volume):
 			refusal = DriverExcluded
 		case first.State == "" || p.repairBy(c.Pod, f).Before(p.repairBy(c.Pod, first)):
 			first = f
@@ -170,6 +170,11 @@ func excluded(pod *Pod, cfg *config.Config) (Verdict, bool) {
 		return verdict, true
 	}
 	return spare(LocalData), cfg.SpareLocalData && pod.LocalData
+}
+
+// excludesDriverOf is false for a volume whose driver is not known, or that has none.
+func (p *planner) excludesDriverOf(volume fault.Volume) bool {
+	return volume.Driver != "" && !p.Config.Drivers.Passes(volume.Driver)
 }
 
 // eligible says whether a pod may be deleted, whatever its mounts are.

@@ -22,6 +22,13 @@ func (p *planner) repairBy(pod *Pod, f fault.Fault) time.Time {
 	return Latest(f.Noticed.Add(wait), Earliest(extended, f.Noticed.Add(2*wait)))
 }
 
+// driverMayRepair reports whether the wait for a driver's own repair still lasts, and until when.
+// The wait ends only once the mounts have been looked at after that time.
+func (p *planner) driverMayRepair(pod *Pod, f fault.Fault) (until time.Time, may bool) {
+	until = p.repairBy(pod, f)
+	return until, until.After(f.Noticed) && p.Snapshot.Surveyed.Before(until)
+}
+
 // beyondRepair reports whether a driver's repair cannot get to one of a pod's containers. In doubt, it can.
 func (p *planner) beyondRepair(pod *Pod, f fault.Fault) bool {
 	// A repair that is seen to go on top does not show this: the driver may enter the containers next.
@@ -132,7 +139,7 @@ func (p *planner) asPeer(c *Case) Verdict {
 		return Verdict{Action: Spare, Reason: SharedRepair, Detail: detail}
 	}
 	for _, f := range c.Faults {
-		if by := p.repairBy(pod, f); Curable(f) && by.After(f.Noticed) && p.Snapshot.Surveyed.Before(by) {
+		if by, may := p.driverMayRepair(pod, f); may && Curable(f) {
 			return Verdict{Action: Wait, Reason: DriverRepair, Detail: detail, Until: by}
 		}
 	}

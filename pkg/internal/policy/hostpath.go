@@ -87,9 +87,8 @@ func pointAbove(path string, points []string) (innermost string) {
 
 // barePointOf is for a pod that may still work on a host mount which has since been unmounted. Its replacement would not.
 func (p *planner) barePointOf(pod *Pod) string {
-	uses := func(mount VolumeMount) bool { return mount.Propagation != ToHost }
 	for _, volume := range pod.Volumes {
-		if point := pointAbove(volume.Source.HostPath, p.Snapshot.BarePoints); point != "" && slices.ContainsFunc(volume.Mounts, uses) {
+		if point := pointAbove(volume.Source.HostPath, p.Snapshot.BarePoints); point != "" && volume.hasConsumer() {
 			return point
 		}
 	}

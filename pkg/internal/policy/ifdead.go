@@ -63,8 +63,7 @@ func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
 		snapshot.Drivers[use.Volume.Driver] = fault.Driver{State: fault.DriverUp, Endpoint: "assumed"}
 	}
 	// A sidecar's connection is no mount that the driver keeps.
-	ofAnother := func(use fault.Use) bool { return use.Pod != conn.Uses[0].Pod }
-	if len(conn.Staged)+len(conn.HostMounts) > 0 || slices.ContainsFunc(conn.Uses, ofAnother) {
+	if len(conn.Staged)+len(conn.HostMounts) > 0 || conn.ServesSeveralPods() {
 		s.breakStagings(snapshot.Stagings, conn, dead.Condition)
 	}
 	s.Snapshot = snapshot
@@ -75,14 +74,13 @@ func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
 
 // hostPathUses names, for each pod that has a connection from the host, the first hostPath volume that lies in it.
 func (p *planner) hostPathUses(conn *fault.Connection) (uses []fault.Use) {
-	consumes := func(mount VolumeMount) bool { return mount.Propagation != ToHost }
 	for _, key := range conn.HostUsers {
 		pod := p.Pods.Get(key)
 		if pod == nil || !conn.ServesOnlyHostPaths() {
 			continue
 		}
 		for _, volume := range pod.Volumes {
-			if source := p.sourceOf(pod, volume).Value; pointAbove(source.HostPath, conn.HostMounts) != "" && slices.ContainsFunc(volume.Mounts, consumes) {
+			if source := p.sourceOf(pod, volume).Value; pointAbove(source.HostPath, conn.HostMounts) != "" && volume.hasConsumer() {
 				uses = append(uses, fault.Use{Pod: key, Kind: fault.HostPath, Name: source.Name})
 				break
 			}

@@ -81,13 +81,12 @@ func (p *planner) swapsFor(pod *Pod, f fault.Fault, live string) []fault.Swap {
 // brokenMounts returns the faults that a repair could cure now.
 func (p *planner) brokenMounts(c *Case) (broken []fault.Fault) {
 	for _, f := range slices.Concat(c.Faults, p.Repairs[c.Pod.Key].Unverified) {
-		known := func(other fault.Fault) bool { return other.ID == f.ID && other.Name == f.Name }
 		switch {
 		case f.State == fault.Missing:
 			return nil // a new mount would hide what the pod has written to the node's disk
-		case f.State != fault.Dead, f.Where == fault.AtStaging, f.Where == fault.Overlaid, slices.ContainsFunc(broken, known):
+		case f.State != fault.Dead, f.Where == fault.AtStaging, f.Where == fault.Overlaid, slices.ContainsFunc(broken, f.Same):
 		case f.Kind == fault.HostPath && f.Supply.Broken():
-		case f.Volume.Driver != "" && !p.Config.Drivers.Passes(f.Volume.Driver):
+		case p.excludesDriverOf(f.Volume):
 		default:
 			broken = append(broken, f)
 		}
@@ -195,10 +194,8 @@ func propagating(pod *Pod) (all []fault.Propagating) {
 }
 
 func (p *planner) reattachStep(reattach *Repair, progress RepairProgress) step {
-	isNew := func(f fault.Fault) bool {
-		return !slices.ContainsFunc(progress.Faults, func(old fault.Fault) bool { return old.ID == f.ID })
-	}
-	sameDeath, due := !slices.ContainsFunc(reattach.Users[0].Broken, isNew), !p.Now.Before(progress.RetryAt)
+	sameDeath := fault.NoNewConnection(reattach.Users[0].Broken, progress.Faults)
+	due := !p.Now.Before(progress.RetryAt)
 	switch {
 	case progress.Stage == Lingering && sameDeath:
 		next := step{refusal: "it has a live mount again, but not all of its processes have let go of the dead one: " + progress.Why}

@@ -181,7 +181,7 @@ func (p *planner) addFault(pod *Pod, f fault.Fault) {
 		c = &Case{Pod: pod}
 		p.plan.Cases[pod.Key] = c
 	}
-	if !slices.ContainsFunc(c.Faults, func(other fault.Fault) bool { return other.Name == f.Name && other.ID == f.ID }) {
+	if !slices.ContainsFunc(c.Faults, f.Same) {
 		c.Faults = append(c.Faults, f)
 		slices.SortStableFunc(c.Faults, byRank)
 	}

@@ -74,6 +74,11 @@ func (v PodVolume) hidesAMount() bool {
 	return slices.ContainsFunc(v.Mounts, func(mount VolumeMount) bool { return mount.Hides != "" })
 }
 
+// hasConsumer reports whether a container merely uses the volume. A container whose mounts reach the host runs the daemon, or is a driver.
+func (v PodVolume) hasConsumer() bool {
+	return slices.ContainsFunc(v.Mounts, func(mount VolumeMount) bool { return mount.Propagation != ToHost })
+}
+
 // VolumeMount is where one of a pod's containers has a volume.
 type VolumeMount struct {
 	Path, SubPath string

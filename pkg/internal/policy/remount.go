@@ -78,7 +78,7 @@ func (p *planner) withBystander(pod *Pod, f fault.Fault, r *Repair) (PodVolume, 
 func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
 	driver, staging := p.Snapshot.Drivers[f.Volume.Driver], p.Snapshot.Stagings[f.Volume]
 	// The agent's calls would race with the driver's own repair.
-	if by := p.repairBy(pod, f); by.After(f.Noticed) && p.Snapshot.Surveyed.Before(by) {
+	if by, may := p.driverMayRepair(pod, f); may {
 		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
 	}
 	volume, lookingUp := p.withBystander(pod, f, r)

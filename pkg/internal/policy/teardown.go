@@ -50,7 +50,7 @@ func (p *planner) judgeTeardown(t *Teardown) Verdict {
 		return verdict
 	}
 	for _, leftover := range t.Leftovers {
-		if driver := leftover.Volume.Driver; driver != "" && !p.Config.Drivers.Passes(driver) {
+		if p.excludesDriverOf(leftover.Volume) {
 			return spare(DriverExcluded)
 		}
 	}

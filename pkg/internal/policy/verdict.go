@@ -47,9 +47,12 @@ type Trouble struct {
 	Since  time.Time
 }
 
+// Failing reports whether the last attempt failed.
+func (t Trouble) Failing() bool { return !t.Since.IsZero() }
+
 // Verdict is for a pod whose healing needs the request. Until the trouble is worth an Event, the pod waits for the given reason.
 func (t Trouble) Verdict(waiting Reason, now time.Time) Verdict {
-	if t.Since.IsZero() {
+	if !t.Failing() {
 		return Verdict{Action: Wait, Reason: waiting}
 	}
 	if until := t.Since.Add(apiPatience); t.Denial == "" && now.Before(until) {

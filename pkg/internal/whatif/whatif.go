@@ -4,7 +4,6 @@ package whatif
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -61,7 +60,7 @@ func (f *forecast) of(ctx context.Context, conn *fault.Connection) (cases []poli
 	for _, w := range plan.Work {
 		f.holdUpIfRefused(w.Cases)
 	}
-	for c := range maps.Values(plan.Cases) {
+	for _, c := range plan.Cases {
 		cases = append(cases, *c)
 	}
 	return cases

@@ -114,10 +114,11 @@ func (r *checkResult) adopt(agents *checkResult) {
 			}
 			continue
 		}
-		// This look may have found what the agent's next scan will.
 		ours := &r.Connections[i]
 		ours.Pods = theirs.Pods
-		if theirs.State != fault.Healthy && ours.State != fault.Dead || theirs.State == ours.State {
+		// Keep a fault that this look has found before the agent's next scan.
+		agentKnowsMore := theirs.State != fault.Healthy && ours.State != fault.Dead
+		if agentKnowsMore || theirs.State == ours.State {
 			ours.change = theirs.change
 		}
 	}

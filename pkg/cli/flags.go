@@ -50,7 +50,8 @@ func (f *nodeFlags) detection(log *slog.Logger) (detect.Options, error) {
 	opts := detect.Options{ScanInterval: f.scanInterval, ProbeTimeout: f.probeTimeout, Log: log}
 	for _, name := range f.triggers {
 		switch t := fault.Trigger(strings.TrimSpace(name)); {
-		case t == "none" && len(f.triggers) == 1 || slices.Contains(opts.Triggers, t):
+		case t == "none" && len(f.triggers) == 1:
+		case slices.Contains(opts.Triggers, t): // given twice
 		case t == fault.EBPF || t == fault.Fanotify:
 			opts.Triggers = append(opts.Triggers, t)
 		default:

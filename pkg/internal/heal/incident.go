@@ -94,7 +94,10 @@ func (h *Healer) noteDeaths(in *incident) {
 		return
 	}
 	for _, f := range in.Faults {
-		if f.State == fault.Dead && f.Where != fault.AtStaging && f.Where != fault.Overlaid && f.Kind != "" && !f.Plug && !h.cases.counted[f.ID] {
+		podHasIt := f.Where != fault.AtStaging && f.Where != fault.Overlaid
+		daemonDied := f.State == fault.Dead && !f.Plug
+		volumeKnown := f.Kind != ""
+		if podHasIt && daemonDied && volumeKnown && !h.cases.counted[f.ID] {
 			h.cases.counted[f.ID] = true
 			h.Reporter.Died(f)
 		}
@@ -125,7 +128,7 @@ func (h *Healer) tellVerdict(in *incident) {
 	}
 	// Only the pods in the way are worth another Event. Other particulars, such as an error's text, change all the time.
 	renew := verdict.Reason == policy.UserInTheWay && verdict.Detail != last.detail && p.passed(last.at.Add(renewalPause))
-	// So is a process that keeps a pod from being repaired.
+	// A process that has since been found to keep the dead mount is worth another Event too.
 	if progress := p.Repairs[in.Pod.Key]; progress.Stage == policy.Lingering && last.at.Before(progress.Since) {
 		renew = true
 	}

@@ -75,10 +75,13 @@ func (h *Healer) lookedAfterChange(m *machine) bool {
 	return !m.change.running && h.seenSince(m.change.ended)
 }
 
-// changeMount starts a change, unless the last one has not been looked at yet, or has only just failed.
+// changeMount starts a change, unless the last one has not been looked at yet, or has only just failed or found nothing to do.
 func (h *Healer) changeMount(m *machine, what fault.MountChange, changed func()) {
 	c := &m.change
-	if !h.lookedAfterChange(m) || (c.err != nil || c.needless) && !h.pass.passed(c.ended.Add(changePause)) {
+	if !h.lookedAfterChange(m) {
+		return
+	}
+	if changedNothing := c.err != nil || c.needless; changedNothing && !h.pass.passed(c.ended.Add(changePause)) {
 		return
 	}
 	c.running = true

@@ -48,8 +48,10 @@ func (live liveUses) restores(pod *policy.Pod, in *incident) bool {
 			if f.Kind == fault.HostPath {
 				return use.Kind == fault.HostPath && (use.Name == f.Name || use.Path == f.HostPoint)
 			}
-			// An inline volume gets a new handle in each pod, and keeps its name.
-			return use.Volume.Driver == f.Volume.Driver && (use.Name == f.Name || f.Volume.Handle != "" && use.Volume == f.Volume || ephemeral && !pod.Pending)
+			sameName := use.Name == f.Name // an inline volume gets a new handle in each pod, and keeps its name
+			sameHandle := f.Volume.Handle != "" && use.Volume == f.Volume
+			standsIn := ephemeral && !pod.Pending
+			return use.Volume.Driver == f.Volume.Driver && (sameName || sameHandle || standsIn)
 		}
 		if !slices.ContainsFunc(live[pod.Key], same) {
 			return false

@@ -189,7 +189,8 @@ func (h *Healer) kubeletDone(r *restage) bool {
 	p, v := &h.pass, r.volume
 	// A driver that repairs its volumes must remember them.
 	settings := p.Config.DriverSettings.Of(v.Volume.Driver)
-	mayRemember := (v.Condition.Plug || settings.Remembers || settings.Wait > 0) && !p.Snapshot.Drivers[v.Volume.Driver].Started.After(v.Condition.Noticed)
+	restarted := p.Snapshot.Drivers[v.Volume.Driver].Started.After(v.Condition.Noticed)
+	mayRemember := (v.Condition.Plug || settings.Remembers || settings.Wait > 0) && !restarted
 	switch {
 	case !r.hold.leftDead, mayRemember, v.Watched.IsZero():
 		return false
@@ -221,7 +222,11 @@ func (h *Healer) restageEntered(r *restage, from phase, deadline time.Time) {
 		}
 	case plugging:
 		r.end = halted
-		if from == following && p.passed(p.taint.Foreign.Deadline) || from != following && p.passed(r.hold.deadline) {
+		due := r.hold.deadline
+		if from == following {
+			due = p.taint.Foreign.Deadline
+		}
+		if p.passed(due) {
 			r.end = failed
 		}
 	case halted, failed:
@@ -277,7 +282,8 @@ func (h *Healer) stepRestage(r *restage) {
 			h.resurveyEvery(foldersPoll)
 		}
 		// A pod that is yet to start, or has got past the taint, starts sooner than a deletion may arrive.
-		if landed := func(pod *policy.Pod) bool { return !pod.Started || pod.Arrived.After(r.hold.began) }; slices.ContainsFunc(v.Users, landed) || r.hold.leftDead {
+		landed := func(pod *policy.Pod) bool { return !pod.Started || pod.Arrived.After(r.hold.began) }
+		if slices.ContainsFunc(v.Users, landed) || r.hold.leftDead {
 			h.plugIfBare(r)
 		}
 	case clearing:

@@ -42,9 +42,10 @@ func (h *Healer) liftSeals() {
 			s.failures = 0
 			return
 		}
-		// The helper cannot run on every node, which is no news to one that has never had a remount.
 		s.failed()
-		if !errors.Is(err, fault.ErrTryAgain) && p.Config.Repair == config.RepairNever && s.failures >= promptRounds {
+		// On some nodes the helper cannot run at all. With repair off, give up in silence.
+		cannotRun := !errors.Is(err, fault.ErrTryAgain) && s.failures >= promptRounds
+		if cannotRun && p.Config.Repair == config.RepairNever {
 			return
 		}
 		if s.failures == unsealWarning {

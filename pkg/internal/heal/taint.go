@@ -73,7 +73,7 @@ func (h *Healer) steerTaint() {
 	}
 	switch {
 	case len(need.Volumes) > 0:
-		h.seenSince(h.pass.taint.Lost)
+		h.seenSince(h.pass.taint.Lost) // asks for the look that the holder needs before it puts a lost taint back
 		h.Holder.Hold(need)
 	case leave, h.stagedRemovalPending():
 		h.Holder.Leave()
@@ -93,7 +93,8 @@ func (h *Healer) mayBeHeldByAnother(r *restage) bool {
 		h.recheckEvery(driverPoll)
 		return true // the next pass follows it
 	}
-	if r.phase == done && foreign.Seen.Before(r.entered) || h.work.stopping || h.lockedOut(v) {
+	doneSinceWritten := r.phase == done && foreign.Seen.Before(r.entered)
+	if doneSinceWritten || h.work.stopping || h.lockedOut(v) {
 		return false
 	}
 	h.recheckEvery(driverPoll)

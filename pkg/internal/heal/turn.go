@@ -26,9 +26,10 @@ func (h *Healer) awaitTurn() (verdict policy.Verdict, shut bool) {
 	if past := h.work.turn; !p.taint.On() && !p.passed(past.yieldUntil) {
 		return past.yieldedFor.Verdict(policy.Restaging, p.Now), true
 	}
-	// A taint that is past its deadline may have lost its Lease to another node.
 	p.wantsTurn = true
-	if p.taint.On() && p.Now.Before(p.taint.Deadline) || p.hasTurn() {
+	// A taint that is past its deadline may have lost its Lease to another node.
+	alreadyHeld := p.taint.On() && p.Now.Before(p.taint.Deadline)
+	if alreadyHeld || p.hasTurn() {
 		return policy.Verdict{}, false
 	}
 	verdict = p.turn.Trouble.Verdict(policy.AwaitingTurn, p.Now)
@@ -52,7 +53,9 @@ func (h *Healer) repeatTrialsAfterWait() {
 func (h *Healer) steerTurn(need hold.Need) {
 	p, demand := &h.pass, hold.NoDemand
 	trouble := p.taint.Trouble
-	if limited := p.turn.Limit > 0; limited && !p.taint.On() && len(need.Volumes) > 0 && trouble.Failing() && p.passed(trouble.Since.Add(taintTime)) {
+	limited := p.turn.Limit > 0
+	cannotTaint := len(need.Volumes) > 0 && !p.taint.On() && trouble.Failing()
+	if limited && cannotTaint && p.passed(trouble.Since.Add(taintTime)) {
 		h.work.turn.yieldUntil, h.work.turn.yieldedFor = p.Now.Add(yieldTime), trouble
 		p.soon()
 	}

@@ -119,14 +119,17 @@ func (s *state) observe(t taint, sent, now time.Time) {
 func (s *state) next(now time.Time) taint {
 	status, want := s.status, s.wish
 	leftOut := func(volume fault.Volume) bool { return !status.taint.mayBeFor(volume) }
+	mayPutOn := !want.LacksTurn && !want.Looked.Before(status.Lost)
+	needsNewValue := slices.ContainsFunc(want.Volumes, leftOut) || status.written.Before(want.Began) || status.Deadline.Before(want.Until)
+	abandoned := now.Sub(policy.Latest(status.Deadline, status.seen)) > abandonedAfter
 	switch {
-	case want.holds() && !status.On() && (want.LacksTurn || want.Looked.Before(status.Lost)):
+	case want.holds() && !status.On() && !mayPutOn:
 		return taint{}
-	case want.holds() && (slices.ContainsFunc(want.Volumes, leftOut) || status.written.Before(want.Began) || status.Deadline.Before(want.Until)):
+	case want.holds() && needsNewValue:
 		return s.valueFor(want.Need, now)
 	case want.holds():
 		return status.taint
-	case want.release == status.taint, now.Sub(policy.Latest(status.Deadline, status.seen)) > abandonedAfter:
+	case want.release == status.taint, abandoned:
 		return taint{}
 	default:
 		return status.taint

@@ -75,10 +75,13 @@ func detach(path string, device fault.Device) error {
 			return fmt.Errorf("the mount at %q is not dead", m.Path)
 		}
 	}
-	if err := unmount(fd, path); err != nil || !top.Plug || !top.Covers {
+	if err := unmount(fd, path); err != nil {
 		return err
 	}
-	return detachBareBind(path)
+	if top.Plug && top.Covers {
+		return detachBareBind(path)
+	}
+	return nil
 }
 
 // detachBareBind removes a pod's bind of a bare staging directory. Otherwise the next plug

@@ -99,7 +99,8 @@ func (p *planner) nameMisplaced(pod *Pod, f *fault.Fault) bool {
 		return false
 	}
 	another := func(other fault.Fault) bool {
-		return other.Name != candidates[0].Name && (other.Kind != fault.HostPath || candidates[0].Kind != fault.HostPath || len(f.HostPoints) == 0)
+		sameHostMount := other.Kind == fault.HostPath && candidates[0].Kind == fault.HostPath && len(f.HostPoints) > 0
+		return other.Name != candidates[0].Name && !sameHostMount
 	}
 	if slices.ContainsFunc(candidates, another) {
 		f.Kind, f.Name = fault.CSI, f.Path // with no driver, which spares the pod as UnknownVolume

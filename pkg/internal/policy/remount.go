@@ -107,7 +107,9 @@ func (p *planner) awaitedBy(volume fault.Volume) string {
 	isPublished := func(f fault.Fault) bool { return f.Volume == volume && f.Where != fault.AtStaging }
 	var waiting, mayWait []string
 	for _, pod := range p.Pods.All() {
-		if c := p.plan.Cases[pod.Key]; pod.Ready || pod.Finished || pod.Terminating() || c != nil && slices.ContainsFunc(c.Faults, isPublished) {
+		c := p.plan.Cases[pod.Key]
+		published := c != nil && slices.ContainsFunc(c.Faults, isPublished)
+		if published || pod.Ready || pod.Finished || pod.Terminating() {
 			continue
 		}
 		for _, claim := range pod.Claims() {

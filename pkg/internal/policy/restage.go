@@ -81,8 +81,9 @@ func (p *planner) newGroup(volumes []*StagedVolume) *group {
 	g := &group{volumes: volumes}
 	byKey := map[fault.PodUID]*user{}
 	for _, r := range volumes {
-		switch stage := p.Progress[r.Volume].Stage; {
-		case stage == Holding, stage == Following && g.stage != Holding && r.UnderWay():
+		stage := p.Progress[r.Volume].Stage
+		anotherIsAtWork := stage == Following && r.UnderWay()
+		if stage == Holding || anotherIsAtWork && g.stage != Holding {
 			g.stage = stage
 		}
 		for _, pod := range r.Users {

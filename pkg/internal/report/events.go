@@ -152,7 +152,8 @@ func (q *eventQueue) send(ctx context.Context, r entry) {
 	}
 	// These two mean that the agent lacks the right, or that the namespace is going.
 	hopeless := apierrors.IsForbidden(err) || apierrors.IsNotFound(err)
-	if hopeless || pods.Refused(err) && time.Since(r.event.FirstTimestamp.Time) > refusalPatience || len(q.retries) >= queueSize {
+	refusedForLong := pods.Refused(err) && time.Since(r.event.FirstTimestamp.Time) > refusalPatience
+	if hopeless || refusedForLong || len(q.retries) >= queueSize {
 		q.log.Warn("an Event could not be written", "error", err)
 		q.dropped()
 		return

@@ -73,6 +73,7 @@ func askNode(ctx context.Context, t tunnel, n node, agents []agentPod, q Query) 
 		if err == nil && report.NotReady == "" {
 			return report, nil
 		}
+		// Keep the first report of an agent that is not ready, or else the first error.
 		if best.report == nil && (best.err == nil || report != nil) {
 			best = answer{report, err}
 		}

@@ -27,6 +27,13 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
+const (
+	// clusterTime bounds the wait for the API server. Without its answer, pods are shown by UID.
+	clusterTime = 5 * time.Second
+	// syncPoll is how often the informer is asked whether it has listed the pods.
+	syncPoll = 5 * time.Millisecond
+)
+
 type checker struct {
 	flags  nodeFlags
 	output string
@@ -171,7 +178,7 @@ func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
 	}
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, clusterTime)
 	defer cancel()
 	// The informer would retry in silence; one request gives the reason.
 	err = client.Get().Resource("pods").Param("fieldSelector", "spec.nodeName="+node).Param("resourceVersion", "0").Do(ctx).Error()
@@ -184,7 +191,7 @@ func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-time.After(5 * time.Millisecond):
+		case <-time.After(syncPoll):
 		}
 	}
 	if len(informer.All()) == 0 {

@@ -28,6 +28,9 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
+// parallelRemovals is how many deletions may be under way at once.
+const parallelRemovals = 32
+
 func newRun() *cobra.Command {
 	var flags nodeFlags
 	var dryRun bool
@@ -60,7 +63,7 @@ It logs JSON to standard error, and stops on SIGTERM or SIGINT.`,
 				return failed(err)
 			}
 			return failed(runAgent(cmd.Context(), agent{
-				flags: flags, detection: detection, config: source, address: address, fleet: fleet, parallel: 32, whole: true,
+				flags: flags, detection: detection, config: source, address: address, fleet: fleet, parallel: parallelRemovals, whole: true,
 				pods: func(client rest.Interface, _ *detect.Detector) podSource { return pods.OnNode(client, flags.node) },
 			}))
 		},

@@ -11,6 +11,15 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
+const (
+	// pollPause is for a file that inotify cannot watch.
+	pollPause = 2 * time.Second
+	// Some file systems send no events, so a watched file is read after longestWait in any case.
+	longestWait = time.Minute
+	// eventPause follows each event, so that a busy folder costs little.
+	eventPause = 100 * time.Millisecond
+)
+
 // fileWatch says when a file may have changed. Where a node has run out of inotify instances, it polls.
 type fileWatch struct {
 	path   string
@@ -38,13 +47,12 @@ func (w *fileWatch) renew() {
 
 func (w *fileWatch) wait(ctx context.Context) {
 	if !w.active {
-		wake.Sleep(ctx, 2*time.Second)
+		wake.Sleep(ctx, pollPause)
 		return
 	}
-	// Some file systems send no events.
-	_ = w.events.SetReadDeadline(time.Now().Add(time.Minute))
+	_ = w.events.SetReadDeadline(time.Now().Add(longestWait))
 	_, _ = w.events.Read(make([]byte, 4096))
-	wake.Sleep(ctx, 100*time.Millisecond) // a busy folder costs little
+	wake.Sleep(ctx, eventPause)
 }
 
 func (w *fileWatch) close() { _ = w.events.Close() }

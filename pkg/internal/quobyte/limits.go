@@ -17,8 +17,8 @@ const (
 	// Bodies above smallBody take turns. A monitor's are smaller, so a slow sender of large ones does not hold it up.
 	smallBody   = 4 << 10
 	largeAtOnce = 2
-	// turnPatience is the monitor's own time-out.
-	turnPatience = 5 * time.Second
+	// A request waits for its turn no longer than a monitor waits for the answer.
+	turnPatience = askTimeout
 )
 
 // largeOnesInTurn passes only a few large requests on at a time.

@@ -21,6 +21,17 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
+const (
+	// askTimeout bounds one request to the cache, and parallelAsks how many are under way.
+	askTimeout   = 5 * time.Second
+	parallelAsks = 8
+	// After a failure, the pause doubles between these two.
+	firstRetry, lastRetry = 100 * time.Millisecond, 5 * time.Second
+	// While a mount is broken, its pods are checked every stalePoll for an answer that is older than answerAge, or than the monitoring interval.
+	stalePoll = time.Second
+	answerAge = 5 * time.Second
+)
+
 // Resolver stands in for the node's informer, which the monitor's RBAC does not
 // allow. It knows only the pods on a broken mount, by asking the cache.
 type Resolver struct {
@@ -45,7 +56,7 @@ type entry struct {
 func NewResolver(flags Flags, snapshot func() *fault.Snapshot, log *slog.Logger) *Resolver {
 	return &Resolver{
 		flags: flags, snapshot: snapshot, log: log,
-		client: &http.Client{Timeout: 5 * time.Second, Transport: &http.Transport{MaxIdleConnsPerHost: 8, IdleConnTimeout: 30 * time.Second}},
+		client: &http.Client{Timeout: askTimeout, Transport: &http.Transport{MaxIdleConnsPerHost: parallelAsks, IdleConnTimeout: 30 * time.Second}},
 		missed: wake.New(), changed: wake.New(),
 		entries: map[fault.PodUID]entry{},
 	}
@@ -91,7 +102,7 @@ func (r *Resolver) Run(ctx context.Context) {
 		}
 		due, anyStale := r.due()
 		var batches errgroup.Group
-		batches.SetLimit(8)
+		batches.SetLimit(parallelAsks)
 		started := time.Now()
 		for batch := range slices.Chunk(due, r.flags.BatchSize) {
 			batches.Go(func() error { return r.resolve(ctx, batch, started) })
@@ -100,12 +111,12 @@ func (r *Resolver) Run(ctx context.Context) {
 			if failures++; failures == 1 {
 				r.log.Error("cannot resolve pods through the cache; trying again", "error", err)
 			}
-			again = time.After(wake.Doubled(50*time.Millisecond, 5*time.Second, failures))
+			again = time.After(wake.Doubled(firstRetry, lastRetry, failures-1))
 			continue
 		}
 		failures, again = 0, nil
 		if anyStale {
-			again = time.After(time.Second)
+			again = time.After(stalePoll)
 		}
 	}
 }
@@ -125,7 +136,7 @@ func (r *Resolver) due() (due []staleMount, anyStale bool) {
 	defer r.mu.Unlock()
 	maps.DeleteFunc(r.entries, func(key fault.PodUID, _ entry) bool { return volumes[key] == nil })
 	for key, names := range volumes {
-		if time.Since(r.entries[key].asked) >= min(r.flags.Interval, 5*time.Second) {
+		if time.Since(r.entries[key].asked) >= min(r.flags.Interval, answerAge) {
 			due = append(due, staleMount{key, names})
 		}
 	}

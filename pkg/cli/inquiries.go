@@ -138,7 +138,7 @@ func casesOf(findings []report.Finding) (cases []policy.Case) {
 	return cases
 }
 
-// blockedBy has, for each pod in the way, the pods that nothing else is wrong with.
+// blockedBy lists, for each pod in the way of a restage, the pods that it blocks and that are not in the way themselves.
 func blockedBy(cases []policy.Case) map[fault.PodUID][]string {
 	blocked := map[fault.PodUID][]string{}
 	for _, c := range cases {

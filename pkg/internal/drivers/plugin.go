@@ -50,7 +50,7 @@ func (p *Plugin) Stages() bool {
 	return slices.Contains(p.capabilities, csi.NodeServiceCapability_RPC_STAGE_UNSTAGE_VOLUME)
 }
 
-// Unstage is given the request with which the volume is staged, for what its errors may reveal.
+// Unstage unstages a volume. r is the volume's stage request, and only decides whether the driver's error may be quoted.
 func (p *Plugin) Unstage(ctx context.Context, handle, staging string, r fault.Request) error {
 	_, err := p.node.NodeUnstageVolume(ctx, &csi.NodeUnstageVolumeRequest{VolumeId: handle, StagingTargetPath: staging})
 	return p.explain("NodeUnstageVolume", r, err)
@@ -104,8 +104,8 @@ func (p *Plugin) accessMode(mode fault.AccessMode) csi.VolumeCapability_AccessMo
 	}
 }
 
-// explain drops the plugin's own words if it has a Secret. Drivers put whole requests
-// and command lines into their errors, in any encoding, so no filter would be safe.
+// explain words a call's error, and sets Unanswered. It drops the plugin's own message if the volume has a Secret:
+// drivers put whole requests and command lines into their errors, in any encoding, so no filter would be safe.
 func (p *Plugin) explain(call string, r fault.Request, err error) error {
 	if err == nil {
 		return nil

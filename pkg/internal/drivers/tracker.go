@@ -119,9 +119,8 @@ func (t *Tracker) ServingFUSE() (names []string) {
 	return names
 }
 
-// Stages cannot go by the mount table alone: a daemon can unmount its staging
-// mount on its way out. In doubt it is true, since deleting the pods of a staged
-// volume without a taint can lose data.
+// Stages reports whether a driver stages its volumes. The mount table alone cannot say: a daemon can unmount its
+// staging mount on its way out. In doubt it is true, since deleting the pods of a staged volume without a taint can lose data.
 func (t *Tracker) Stages(name string) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()

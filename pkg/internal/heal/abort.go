@@ -7,7 +7,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// abort is the requests to end one hung connection. It lasts while the plan has it.
+// abort tracks the attempts to end one hung connection. It is dropped when the plan or the gate drops the work.
 type abort struct {
 	attempts
 	done bool

@@ -54,7 +54,8 @@ func (h *Healer) roundOfPod(c *policy.Case) round {
 	r := round{subject: subject{workload: c.Pod.Workload()}, born: c.Pod.Arrived, dead: f.Condition, setting: h.settingOf(f.Volume)}
 	r.setting.origin = f.Origin
 	if !h.WholeNode {
-		r.dead.ID = 0 // it would not see the change that makes another round worthwhile, so it only backs off
+		// The Quobyte monitor would not see the change that ends NotHelping. With no ID, a round never counts as a repeat, and only backs off.
+		r.dead.ID = 0
 	}
 	return r
 }

@@ -30,7 +30,8 @@ func (p *pass) holdUp(w policy.Work, verdict policy.Verdict) {
 	if w.Kind == policy.Abort && verdict.Action != policy.Wait {
 		cases = w.Hang.Cases
 	}
-	// A look for processes that keep a dead mount is no reason to hold up the pod's deletion.
+	// Hold up only the pods that are being repaired. A reattach that merely looks for
+	// processes on a dead mount must not hide that its pod is to be deleted.
 	if w.Repair != nil {
 		for _, user := range w.Repair.Users {
 			if user.Verdict.Action == policy.Mend {
@@ -84,7 +85,8 @@ func (h *Healer) overBudget(length time.Duration) (policy.Verdict, bool) {
 
 // gateReplace lets peers go only if all of them can.
 func (h *Healer) gateReplace(all []*policy.Case) (verdict policy.Verdict, shut bool) {
-	// One pod's removal goes on whatever has come of it. Its peers follow only one that may have worked.
+	// A single pod passes once its removal has been sent, even if that failed.
+	// A group of peers passes only while one of its removals may have worked.
 	begun := func(c *policy.Case) bool {
 		return h.work.removals[c.Pod.Key] != nil && (len(all) == 1 || h.removalPending(c.Pod))
 	}
@@ -110,7 +112,7 @@ func (h *Healer) backingOff(all []*policy.Case) (policy.Verdict, bool) {
 	return policy.Verdict{}, false
 }
 
-// paused is the one place that knows of dry run.
+// paused reports whether no work may begin or go on: in a dry run, or once the agent is being uninstalled.
 func (h *Healer) paused() bool { return h.work.stopping || h.pass.Config.DryRun }
 
 // pauseVerdict says why a paused agent leaves work undone.

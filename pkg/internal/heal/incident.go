@@ -11,7 +11,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// cases is what people have been told, and are yet to be.
+// cases holds the open incidents and what has been reported, so that nothing is reported twice.
 type cases struct {
 	incidents  map[fault.PodUID]*incident
 	stuck      map[fault.PodUID]bool      // terminating pods that have been reported
@@ -71,8 +71,8 @@ func (h *Healer) tell() {
 
 func isMissing(f fault.Fault) bool { return f.State == fault.Missing }
 
-// keepNames is for a fault that has left the host and is still listed in a container, where it may name no volume
-// until a claim has been read. If the fault goes before that, its repair could not be matched with any volume.
+// keepNames keeps the earlier form of a fault that no longer names its volume. That happens when a dead mount has left the host
+// and is still in a container, until the pod's claim has been read. Without the name, a repair in that moment would match no volume.
 func keepNames(now, before []fault.Fault) []fault.Fault {
 	faults := slices.Clone(now)
 	for i, f := range faults {

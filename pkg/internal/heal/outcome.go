@@ -60,7 +60,8 @@ func (live liveUses) restores(pod *policy.Pod, in *incident) bool {
 	return true
 }
 
-// stillHas reports whether the host has kept the mounts that a pod was given for some faults. One of a hostPath has no use to go by.
+// stillHas reports whether each volume that was repaired for a pod still has a live mount on the host.
+// It skips hostPath volumes, for which kubelet may have no mount of its own.
 func (live liveUses) stillHas(pod *policy.Pod, repaired []fault.Fault) bool {
 	return !slices.ContainsFunc(repaired, func(f fault.Fault) bool {
 		return !isHostPath(f) && !slices.ContainsFunc(live[pod.Key], func(use fault.Use) bool { return use.Name == f.Name })
@@ -108,7 +109,8 @@ func (h *Healer) awaitRepair(in *incident, live liveUses) (over bool) {
 	return true
 }
 
-// endRepairInPlace calls no pod repaired that has another volume with nothing mounted, which no container need show.
+// endRepairInPlace reports the pod as repaired, unless another of its volumes has nothing mounted on the host.
+// The running containers may not show that, but the next one would write to the node's disk.
 func (h *Healer) endRepairInPlace(in *incident, verified time.Time) (over bool) {
 	p := &h.pass
 	empty := slices.IndexFunc(p.Snapshot.Leftovers, func(l fault.Leftover) bool {

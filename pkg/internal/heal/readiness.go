@@ -17,7 +17,7 @@ type readiness struct {
 	attempts
 	want     policy.Readiness
 	since    time.Time
-	accepted bool // the last write was
+	accepted bool // the API server accepted the last write
 	trouble  policy.Trouble
 	told     bool
 }
@@ -45,7 +45,8 @@ func (h *Healer) keepGates() {
 	h.work.gates = unlevel
 }
 
-// readinessFor is true in a dry run: a pod that declares the gate would otherwise never be Ready, and a pause would not bring one back.
+// readinessFor returns what a pod's gate should say. In a dry run that is True: otherwise a new pod
+// that declares the gate would never be Ready, and pausing the agent would not put a pod back in its Service.
 func (h *Healer) readinessFor(pod *policy.Pod) policy.Readiness {
 	c, in := h.pass.plan.Cases[pod.Key], h.cases.incidents[pod.Key]
 	switch {

@@ -14,7 +14,7 @@ import (
 
 var errIgnored = errors.New("the removal was accepted, but the pod is not terminating")
 
-// removal is the requests to remove one pod. It lasts as long as the pod's incident.
+// removal tracks the attempts to remove one pod. It lasts as long as the pod's incident.
 type removal struct {
 	attempts
 	of      policy.Case

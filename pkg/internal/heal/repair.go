@@ -30,7 +30,7 @@ type repair struct {
 	doubted time.Time
 	// repeats counts the reattaches in a row that have left the same fault.
 	repeats int
-	// failures counts those of one incident, and passingSince is when the present run of passing ones began.
+	// failures counts the failed steps of this incident. passingSince is when the steps began to fail with fault.ErrTryAgain.
 	failures     int
 	passingSince time.Time
 	// rounds counts the remounts whose daemon has not lasted, the last of which ended at lastRemount.
@@ -99,7 +99,7 @@ func lookAgainAt(ended time.Time, err error) time.Time {
 	return ended
 }
 
-// noteHoldups makes a pod that turns out not to be replaceable one for "repair: fallback".
+// noteHoldups marks each pod whose deletion is refused or backed off, so that the next plan can repair the pod in place instead.
 func (h *Healer) noteHoldups() {
 	for _, w := range h.pass.plan.Work {
 		for _, c := range w.Cases {
@@ -168,7 +168,8 @@ func (h *Healer) concludeReattach(r *repair, run *reattach) {
 	}
 }
 
-// doubt keeps faults until a reattach has looked at the pod's processes. Those of a process that lingers are kept along.
+// doubt adds faults to Unverified, where they stay until a reattach has looked at the pod's processes.
+// If a process is known to keep an earlier dead mount, that fault is added too.
 func (r *repair) doubt(faults []fault.Fault, now time.Time) {
 	if r.Stage == policy.Lingering {
 		faults = slices.Concat(faults, without(r.Faults, faults))
@@ -178,7 +179,8 @@ func (r *repair) doubt(faults []fault.Fault, now time.Time) {
 	}
 }
 
-// dropDoubts ends the wait for a reattach that the plan does not have, of a pod that looks well. That pod is not called repaired.
+// dropDoubts forgets the unverified faults of a pod that has been out of the plan for remountedTime.
+// No reattach has confirmed that pod's repair, so it is not reported as repaired in place.
 func (h *Healer) dropDoubts() {
 	for pod, r := range h.work.repairs {
 		if h.pass.plan.Cases[pod] != nil {

@@ -19,7 +19,7 @@ type restage struct {
 	hold   holdRecord
 	// end is the phase that follows plugging, or tainting that is given up.
 	end phase
-	// foreignSeen tells the last value of another agent's that this restage has followed, or has worked under.
+	// foreignSeen identifies, by its Foreign.Seen, the last taint of another agent that this restage has followed or worked under.
 	foreignSeen time.Time
 }
 
@@ -109,7 +109,8 @@ func (h *Healer) progress() map[fault.Volume]policy.Progress {
 	return all
 }
 
-// deadlineOf returns when a hold that began now would end. Taking over from another agent does not make it longer than deleting needs.
+// deadlineOf returns when a hold that began now would end. A hold that is taken over
+// from another agent keeps that agent's deadline, unless there are pods left to delete.
 func (h *Healer) deadlineOf(v *policy.StagedVolume, w policy.Work) time.Time {
 	if h.pass.Progress[v.Volume].Stage == policy.Following && len(w.Cases) == 0 {
 		return h.pass.taint.Foreign.WorkDeadline()
@@ -182,9 +183,11 @@ func (h *Healer) mayClear(r *restage) bool {
 	return p.MayChangeMounts() && r.volume.Unused && p.taintCovers(r) && !h.Pods.Trouble().Failing()
 }
 
-// kubeletDone covers a dead mount that answers stat from the kernel's cache, or that a new pod has stumbled on.
-// kubelet then counts the volume as unstaged but keeps its record, and stages it again for the next pod.
-// That is safe only if the driver has forgotten the volume too, or it says OK and mounts nothing.
+// kubeletDone reports whether the hold may end although kubelet's record of the staging is still there.
+//
+// kubelet counts a volume as unstaged, and yet keeps the record, if stat of the dead mount was answered from the kernel's cache
+// or a new pod has failed on that mount. It then stages the volume for the next pod. That is safe only if the driver
+// has forgotten the volume too: a driver that remembers it would say OK and mount nothing.
 func (h *Healer) kubeletDone(r *restage) bool {
 	p, v := &h.pass, r.volume
 	// A driver that repairs its volumes must remember them.

@@ -8,15 +8,15 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
-// seals is the search for the directories that a remount has left immutable. The first is for an earlier agent's.
+// seals paces the searches for directories that a remount has left immutable. One is made at start, for an earlier agent's.
 type seals struct {
 	attempts
 	mayBeLeft, searchedOnce bool
 	searched                time.Time
 }
 
-// suspectSeals is for what an agent beside this one would have left, had it been killed in a remount:
-// a pod that has a live mount again, or one that has started on a plain directory.
+// suspectSeals asks for a search. It is called when a pod has a live mount again, or has started on a plain
+// directory: either can mean that another agent on the node was killed in the middle of a remount.
 func (h *Healer) suspectSeals() {
 	if h.pass.Config.Repair != config.RepairNever {
 		h.work.seals.mayBeLeft = true

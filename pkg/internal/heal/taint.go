@@ -115,8 +115,8 @@ func (h *Healer) stagedRemovalPending() bool {
 	return false
 }
 
-// foreignRemovalMayArrive is for a hold that is ending early. Another agent may have got no answer to a deletion,
-// even of a user that this one does not know yet. It sends none that could commit after its deadline. An uninstall cannot wait.
+// foreignRemovalMayArrive keeps the taint on when a hold ends early. Another agent may have sent a deletion that can still commit,
+// even for a user that this agent does not know yet. None can commit after that agent's deadline. An uninstall cannot wait for this.
 func (h *Healer) foreignRemovalMayArrive(r *restage) bool {
 	p, foreign := &h.pass, h.pass.taint.Foreign
 	if !foreign.MayBeFor(r.volume.Volume) || h.work.stopping {

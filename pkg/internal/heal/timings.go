@@ -44,7 +44,8 @@ const (
 	maxQuiet    = 15 * time.Second
 	// kubeletsLongestPause is a little above the cap on that doubling.
 	kubeletsLongestPause = 130 * time.Second
-	// A mount change that fails is tried every changePause: a clear for clearTime, and a plug for plugTime.
+	// A mount change that fails is tried again every changePause. A teardown's clear, and the plug
+	// after a remount, are given up after clearTime; a restage's or a teardown's plug after plugTime.
 	changePause = time.Second
 	clearTime   = 10 * time.Second
 	plugTime    = 30 * time.Second
@@ -69,17 +70,19 @@ const (
 	repairPatience = 20 * time.Second
 	// A process that keeps a dead mount is looked for again after holderPoll, and then less often.
 	holderPoll = 500 * time.Millisecond
-	// After promptRemounts whose daemons have not lasted for stableTime, the pause doubles between the other two.
+	// After promptRemounts whose daemons have not lasted for stableTime, the next waits: from firstRemountPause, doubling up to lastRemountPause.
 	promptRemounts                      = 5
 	firstRemountPause, lastRemountPause = time.Second, time.Minute
 	// maxHelpers bounds the remounts, and the reattaches, that run at once. Each is a process within the agent's memory limit.
 	maxHelpers = 6
-	// A seal is worth a warning after this many attempts, which take longer than another agent's remount.
+	// unsealWarning is how many attempts to lift seals fail before a warning. They take longer than another agent's remount.
 	unsealWarning = 20
 )
 
 // Back-off.
 const (
+	// After promptRounds of deletions, the next waits: from firstBackoff, doubling up to maxBackoff.
+	// A failed repair has the same pauses, and promptRounds also bounds the repair steps that have no effect.
 	promptRounds = 3
 	firstBackoff = 10 * time.Second
 	maxBackoff   = 5 * time.Minute

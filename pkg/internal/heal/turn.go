@@ -17,7 +17,8 @@ type turnRecord struct {
 	yieldedFor policy.Trouble
 }
 
-// hasTurn wants a turn that is newer than the loss of a taint: the agent that took the taint off may have given the node's Lease back.
+// hasTurn counts a turn only if it was confirmed after the taint was last lost.
+// The agent that took the taint off may have given the node's Lease back.
 func (p *pass) hasTurn() bool { return p.turn.Granted(p.taint.Lost, p.Now) }
 
 // awaitTurn reports whether maxHeldNodes keeps the node from being tainted now. More work under a taint that is on adds no node.
@@ -45,7 +46,7 @@ func (h *Healer) awaitTurn() (verdict policy.Verdict, shut bool) {
 func (h *Healer) repeatTrialsAfterWait() {
 	if h.work.turn.waited && h.pass.hasTurn() {
 		h.work.turn.waited = false
-		h.lookups.trials.forgetUnwanted() // no work has wanted any yet in this pass
+		h.lookups.trials.forgetUnwanted() // forgets all, since the gate has not asked for any yet in this pass
 	}
 }
 

@@ -58,7 +58,7 @@ func (h *Holder) want(w wish) {
 	now, old := time.Now(), h.state.wish
 	wasLevel := h.state.next(now) == h.state.status.taint
 	h.state.wish = w
-	// A wish that is already waiting for a retry does not hurry that.
+	// Do not cut short the pause after a failed write: wake Run only for new work, or when a hold begins or ends.
 	if level := h.state.next(now) == h.state.status.taint; wasLevel && !level || w.holds() != old.holds() {
 		h.look.Raise()
 	}

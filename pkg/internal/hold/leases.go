@@ -119,8 +119,8 @@ func renewalOf(lease *coordinationv1.Lease) time.Time {
 	return lease.Spec.RenewTime.Time
 }
 
-// available reports whether this node may write a Lease. An expired one still counts while its node has the taint,
-// until no agent would keep that either. So neither an agent's restart, an outage nor a wrong clock lets another node in.
+// available reports whether this node may write a Lease. An expired Lease stays taken while its node has the taint, up to
+// abandonedAfter past the taint's deadline. So neither an agent's restart, an outage nor a wrong clock lets another node in.
 func (l *leases) available(ctx context.Context, lease *coordinationv1.Lease) (bool, error) {
 	if lease == nil || holderOf(lease) == l.node || holderOf(lease) == "" {
 		return true, nil

@@ -136,7 +136,7 @@ func (s *state) next(now time.Time) taint {
 	}
 }
 
-// valueFor always differs from the value on the Node, and keeps what another agent needs of that.
+// valueFor returns a new value, with a later deadline than the one on the Node. It keeps the volumes of another agent's hold that is still running.
 func (s *state) valueFor(need Need, now time.Time) taint {
 	deadline := policy.Latest(need.Until.Add(deadlineSlack), s.status.Deadline.Add(time.Second))
 	var tags []string

@@ -150,7 +150,8 @@ func (t *Turns) giveBack(ctx context.Context) bool {
 func (t *Turns) attempt(ctx context.Context, demand Demand) (granted bool) {
 	sent := time.Now()
 	limit, granted, err := t.take(ctx, demand)
-	// An agent that has had the rights takes their loss for a fault. Every waiting node would be tainted at once.
+	// Go on without a limit only if the Leases were never readable. If losing the rights
+	// lifted the limit too, every waiting node would be tainted at once.
 	if errors.Is(err, errNoRights) && !t.leases.everRead {
 		granted, err = t.lacksRights(err), nil
 	} else {
@@ -175,7 +176,8 @@ func (t *Turns) attempt(ctx context.Context, demand Demand) (granted bool) {
 	return granted
 }
 
-// lacksRights tells RBAC that was written for an earlier release from an API server that is starting, which denies everything for a moment.
+// lacksRights reports whether the denials have lasted, as with an earlier release's RBAC.
+// An API server that is starting also denies everything, but only for a moment.
 func (t *Turns) lacksRights(denial error) bool {
 	if t.deniedSince.IsZero() {
 		t.deniedSince = time.Now()

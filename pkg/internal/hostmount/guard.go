@@ -18,8 +18,8 @@ var errNotDead = errors.New("the mount there is not dead")
 
 // guard keeps containers from writing to the node's disk while a volume's paths are bare, and leaves none of them bare.
 //
-// Targets are sealed from the start. The staging directory is only if a pod is known to wait for it, since some drivers remove
-// and create it. So the guard watches for a pod that kubelet publishes from it, and seals it before a container can start.
+// Targets are sealed from the start. The staging directory is sealed then only if a pod is known to wait for it, since some drivers
+// remove and create that directory. Otherwise the guard watches for kubelet to publish a pod from it, and seals it before a container can start.
 type guard struct {
 	dir     kubelet.Dir
 	volume  fault.Volume

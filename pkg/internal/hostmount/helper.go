@@ -52,7 +52,7 @@ func (e helperError) Is(target error) bool {
 }
 
 // Changer changes the mounts of kubelet's pods. It needs hostPID, CAP_SYS_ADMIN and CAP_SYS_CHROOT.
-// Its methods return when ctx ends at the latest, but for Remount.
+// All of its methods except Remount return as soon as ctx ends.
 type Changer struct{ Dir kubelet.Dir }
 
 // Change reports whether it has changed anything.

@@ -100,7 +100,7 @@ func (r Receipt) Holds() bool {
 // hostRoot never changes, and the host's table can be long.
 var hostRoot atomic.Pointer[mounts.Folder]
 
-// hasHostRoot holds in doubt, so that no pod is blamed.
+// hasHostRoot reports whether a table's root is the host's. In doubt it is true, so that no pod is blamed for the host's mounts.
 func hasHostRoot(table *mounts.Table) bool {
 	if hostRoot.Load() == nil {
 		host, err := mounts.Read(mounts.Host)
@@ -118,7 +118,8 @@ func hasOwnRoot(table *mounts.Table) bool {
 }
 
 // readWhole reads a container's table. The kernel lists only what is below the root that the process had when the file was
-// opened, so a reading during which the container gets its own root lacks the container's mounts. That befalls only one of two.
+// opened, so a reading during which the container gets its own root lacks the container's mounts.
+// The root changes only once, so of two readings at least one is whole.
 func readWhole(read func() (*mounts.Table, error)) (*mounts.Table, error) {
 	first, err := read()
 	if err != nil || hasOwnRoot(first) {

@@ -89,7 +89,8 @@ func (p *planner) decide(c *Case) Verdict {
 	return Verdict{Action: Delete, Reason: MountDead}
 }
 
-// firstPastRepair returns the fault for which the pod would go first, or why there is none.
+// firstPastRepair returns, of the faults that deleting the pod could cure, the one whose wait for a driver's repair ends first.
+// The refusal is set if there is no such fault, or if another fault forbids the deletion.
 func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
 	refusal = NotDead
 	var unlisted fault.Fault

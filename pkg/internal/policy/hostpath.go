@@ -85,7 +85,8 @@ func pointAbove(path string, points []string) (innermost string) {
 	return innermost
 }
 
-// barePointOf is for a pod that may still work on a host mount which has since been unmounted. Its replacement would not.
+// barePointOf returns a host mount point of the pod's that has nothing mounted now, or nothing.
+// The pod may still have the old mount, but its replacement would write to the node's disk.
 func (p *planner) barePointOf(pod *Pod) string {
 	for _, volume := range pod.Volumes {
 		if point := pointAbove(volume.Source.HostPath, p.Snapshot.BarePoints); point != "" && volume.hasConsumer() {

@@ -94,7 +94,7 @@ func (p *planner) brokenMounts(c *Case) (broken []fault.Fault) {
 	return broken
 }
 
-// suggestRepair goes by what is known already.
+// suggestRepair has a spared pod's Event mention repair, if that might work. It asks for no look-up.
 func (p *planner) suggestRepair(c *Case, broken []fault.Fault) step {
 	repairable := func(f fault.Fault) bool {
 		if liesInsideVolume(f) {
@@ -112,8 +112,8 @@ func (p *planner) suggestRepair(c *Case, broken []fault.Fault) step {
 // liesInsideVolume reports whether a dead mount is one that the volume's driver cannot make again. One below a hostPath is the host's.
 func liesInsideVolume(f fault.Fault) bool { return f.Nested && f.Kind != fault.HostPath }
 
-// checkDeclarations goes by the spec for mounts inside a volume. The kernel
-// takes one out of the container's table once a look-up in the dead mount has failed.
+// checkDeclarations refuses a repair that would hide a mount inside the volume. It goes by the pod's spec,
+// since the kernel drops such a mount from the container's table once a look-up in the dead mount has failed.
 func (p *planner) checkDeclarations(c *Case, broken []fault.Fault) (next step, settled bool) {
 	for _, f := range broken {
 		if f.Kind == "" {

@@ -118,7 +118,7 @@ func (p *planner) wantOf(pod *Pod, r *StagedVolume) fault.Fault {
 	return fault.Fault{Use: use, Condition: r.Condition, Where: fault.AtStaging, Supply: r.Supply}
 }
 
-// need says whether a group's fault is more than a volume's ordinary end. If not, the verdict is one to wait.
+// need reports whether a group needs a restage, or may just be in an ordinary unstage. In the second case the verdict says how long to wait.
 func (p *planner) need(g *group) (Verdict, bool) {
 	wait := Verdict{Action: Wait, Reason: Restaging}
 	anyWorking := slices.ContainsFunc(g.users, (*user).working)

@@ -132,7 +132,7 @@ func (r *Reporter) RepairStep(step policy.WorkKind) {
 	r.Metrics.repairSteps.WithLabelValues(string(step), stepWorked).Inc()
 }
 
-// RepairFailed records a step that has not. first is false when it has been tried again.
+// RepairFailed records a remount or a reattach that has failed for one pod. first is false for a repeated failure, which gets no Event.
 func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string, first bool) {
 	r.Metrics.repairSteps.WithLabelValues(string(step), stepFailed).Inc()
 	c.Unrepaired = why

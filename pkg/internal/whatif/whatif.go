@@ -75,7 +75,7 @@ func answer[V any](value V, err error) policy.Answer[V] {
 	return policy.Answer[V]{Value: value, Known: err == nil, Trouble: lastingTrouble(err)}
 }
 
-// lookUp reports whether it has learnt anything, as the next two do.
+// lookUp, tryRemounts and tryRemovals each report whether they have learnt something that may change the plan.
 func (f *forecast) lookUp(ctx context.Context, plan policy.Plan) (learnt bool) {
 	for claim := range plan.Claims {
 		if _, asked := f.Claims[claim]; !asked {

@@ -112,7 +112,7 @@ soak: checked guests images
 	FUSEWATCH_BINARY=fusewatch $(rig) -exec $(sandbox) -run Chaos ./test/soak -seed $(SEED) -faults 10000
 	go build -o $(cache)/bin/soak ./test/soak/long
 	$(sandbox) soak -seed $(SEED) -faults 400 -guest
-	$(sandbox) --docker soak -seed $(SEED) -faults 200
+	$(sandbox) --docker soak -seed $(SEED) -faults 500
 
 bench: guests images
 	go build -o $(cache)/bin/bench ./test/bench

@@ -1,10 +1,9 @@
-// Package soak is a seeded chaos run, and the checker that judges it. The
-// checker knows only what the run did and what the API server and /proc show.
 package soak
 
 import (
 	"fmt"
-	"math/rand/v2"
+	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
@@ -13,132 +12,178 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
-// Counts are what went wrong. In a good run, every one is zero.
-type Counts struct {
-	MissedDeaths, WrongDeletions, FailedUnmounts, LeftoverTaints int
-	// Each of these is the growth beyond its allowance.
-	Descriptors, Threads, MemoryKiB int
-}
-
-// Checker judges a run.
-type Checker struct {
+// checker judges a run.
+type checker struct {
 	t        rig.T
 	pods     *rig.Pods
+	host     *host
+	events   *events
+	taint    *taint
 	patience time.Duration
 
-	mu      sync.Mutex
-	excused map[types.UID]time.Time
-	done    map[string]int
-	counts  Counts
+	mu       sync.Mutex
+	excused  map[types.UID]time.Time
+	findings map[finding]int
+	tally    map[string]int // of what the run has done and seen
 }
 
-func newChecker(t rig.T, pods *rig.Pods, patience time.Duration) *Checker {
-	return &Checker{t: t, pods: pods, patience: patience, excused: map[types.UID]time.Time{}, done: map[string]int{}}
+type finding struct {
+	count count
+	what  string
 }
 
-func (c *Checker) count(change func(*Counts)) {
+func newChecker(t rig.T, api *rig.API, node, namespace string, h *host, patience time.Duration) *checker {
+	c := &checker{
+		t: t, host: h, patience: patience,
+		pods: rig.WatchPods(t, api, rig.In(namespace, "pods?")), events: watchEvents(t, api, namespace), taint: watchTaint(t, api, node),
+		excused: map[types.UID]time.Time{}, findings: map[finding]int{}, tally: map[string]int{},
+	}
+	rig.Flood(t, func() {
+		c.checkDisk()
+		time.Sleep(250 * time.Millisecond)
+	})
+	return c
+}
+
+// found counts something once, however often it is seen.
+func (c *checker) found(n count, format string, args ...any) {
+	c.add(finding{n, fmt.Sprintf(format, args...)}, 1)
+}
+
+func (c *checker) add(f finding, amount int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	change(&c.counts)
+	if amount > 0 && c.findings[f] == 0 {
+		c.findings[f] = amount
+		c.t.Logf("%s %v: %s", time.Now().Format("15:04:05.000"), f.count, f.what)
+	}
 }
 
-// excuse says that from now on, the pods' deletion is no mistake.
-func (c *Checker) excuse(pods ...types.UID) {
+func (c *checker) note(what string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.tally[what]++
+}
+
+// excuse says that a deletion of the pods is no mistake from some time on.
+func (c *checker) excuse(since time.Time, pods ...types.UID) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, uid := range pods {
-		if _, ok := c.excused[uid]; !ok {
-			c.excused[uid] = time.Now()
+		if earlier, ok := c.excused[uid]; !ok || since.Before(earlier) {
+			c.excused[uid] = since
 		}
 	}
 }
 
-func (c *Checker) wait(condition func() bool) bool {
-	for deadline := time.Now().Add(c.patience); !condition(); time.Sleep(20 * time.Millisecond) {
+func (c *checker) wait(condition func() bool) bool { return waitFor(c.patience, condition) }
+
+func waitFor(limit time.Duration, condition func() bool) bool {
+	deadline := time.Now().Add(limit)
+	for pause := 10 * time.Millisecond; !condition(); pause = min(2*pause, 100*time.Millisecond) {
 		if time.Now().After(deadline) {
 			return false
 		}
+		time.Sleep(pause)
 	}
 	return true
 }
 
 // expectDeletion does what must get the pods deleted, and waits for that.
-func (c *Checker) expectDeletion(fault func(), pods ...types.UID) {
-	c.excuse(pods...)
+func (c *checker) expectDeletion(fault func(), pods ...types.UID) {
+	c.excuse(time.Now(), pods...)
 	fault()
 	for _, uid := range pods {
 		if !c.wait(func() bool { return !c.pods.Get(uid).Deleted.IsZero() }) {
-			c.t.Logf("missed: pod %s", uid)
-			c.count(func(n *Counts) { n.MissedDeaths++ })
+			c.found(missedDeaths, "pod %s was not deleted", uid)
 		}
-	}
-}
-
-func (c *Checker) expectNoTaint(api *rig.API, node string) {
-	if !c.wait(func() bool { return !api.Tainted(c.t, node) }) {
-		c.count(func(n *Counts) { n.LeftoverTaints++ })
 	}
 }
 
 // expectNoGrowth compares an agent at rest after warming up with itself at rest at the end.
 // Go keeps the threads that a burst needed, and its heap swings with the collector.
-func (c *Checker) expectNoGrowth(before, after rig.Usage) {
+func (c *checker) expectNoGrowth(before, after rig.Usage) {
 	c.t.Logf("the agent at rest went from %d to %d descriptors, %d to %d threads, and %d to %d KiB of anonymous memory",
 		before.Descriptors, after.Descriptors, before.Threads, after.Threads, before.AnonKiB, after.AnonKiB)
-	c.count(func(n *Counts) {
-		n.Descriptors += max(0, after.Descriptors-before.Descriptors-4)
-		n.Threads += max(0, after.Threads-before.Threads-12)
-		n.MemoryKiB += max(0, after.AnonKiB-before.AnonKiB*5/4-4<<10)
-	})
+	const what = "the agent has grown"
+	c.add(finding{descriptors, what}, after.Descriptors-before.Descriptors-4)
+	c.add(finding{threads, what}, after.Threads-before.Threads-12)
+	c.add(finding{memoryKiB, what}, after.AnonKiB-before.AnonKiB*5/4-4<<10)
 }
 
-// verdict ends the run.
-func (c *Checker) verdict() Counts {
+func (c *checker) checkDisk() {
+	for _, path := range c.host.mountPoints() {
+		if c.host.hasFilesBeneath(path) {
+			c.found(diskWrites, "there are files beneath %s", path)
+		}
+	}
+}
+
+// expectNoSeal waits until none of some mount points is immutable.
+func (c *checker) expectNoSeal(concerns func(path string) bool) {
+	var left []string
+	c.wait(func() bool { left = c.host.immutable(concerns); return len(left) == 0 })
+	for _, path := range left {
+		c.found(immutableDirectories, "%s", path)
+	}
+}
+
+// expectNothingLeft waits for the mounts and the daemons of volumes that no pod has any longer to go.
+func (c *checker) expectNothingLeft(concerns func(path string) bool) {
+	var left []finding
+	c.wait(func() bool {
+		now := c.host.censusAfter(time.Now())
+		left = nil
+		for _, m := range now.mounts {
+			if concerns(m.Mountpoint) {
+				left = append(left, finding{leakedMounts, m.FSType + " is left at " + m.Mountpoint})
+			}
+		}
+		for _, d := range now.daemons {
+			if concerns(d.source + "/") {
+				left = append(left, finding{leakedDaemons, fmt.Sprint("process ", d.pid, " still serves ", d.source)})
+			}
+		}
+		for _, path := range c.host.immutable(concerns) {
+			left = append(left, finding{immutableDirectories, path})
+		}
+		return len(left) == 0
+	})
+	for _, f := range left {
+		c.add(f, 1)
+	}
+}
+
+// verdict ends the run. Every pod of the run must have been removed.
+func (c *checker) verdict() (counts Counts) {
+	if !c.wait(func() bool { on, _ := c.taint.state(); return !on }) {
+		c.found(leftoverTaints, "the node is still tainted")
+	}
+	c.expectNothingLeft(func(path string) bool { return c.host.isVolumePath(path) || strings.HasPrefix(path, c.host.data+"/") })
+	c.checkDisk()
+	c.checkDeletions()
+	c.checkOutcomes()
+	failures, _ := filepath.Glob(c.host.shared + "/unmount-failed-*")
+	for _, file := range failures {
+		c.found(failedUnmounts, "the driver's: %s", strings.TrimSpace(rig.Read(c.t, file)))
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	for f, amount := range c.findings {
+		counts[f.count] += amount
+	}
+	c.t.Logf("done and seen: %v", c.tally)
+	c.t.Logf("%v", counts)
+	return counts
+}
+
+func (c *checker) checkDeletions() {
 	for _, pod := range c.pods.Where(func(p rig.PodHistory) bool { return !p.Deleted.IsZero() }) {
-		if since, ok := c.excused[pod.UID]; !ok || pod.Deleted.Before(since) {
-			c.t.Logf("wrongly deleted: pod %s", pod.Name)
-			c.counts.WrongDeletions++
-		}
-	}
-	c.t.Logf("faults: %v", c.done)
-	c.t.Logf("%+v", c.counts)
-	return c.counts
-}
-
-// fault is one kind of disturbance, and how often it comes.
-type fault struct {
-	name   string
-	weight int
-	inject func(*rand.Rand)
-}
-
-// inject runs a number of faults, several at a time. The seed fixes which they are and in what order they begin.
-func (c *Checker) inject(random *rand.Rand, count, atOnce int, faults ...fault) {
-	var deck []fault
-	for _, f := range faults {
-		for range f.weight {
-			deck = append(deck, f)
-		}
-	}
-	// Dealing from a shuffled deck gives even a short run every kind.
-	var plan []fault
-	for len(plan) < count {
-		random.Shuffle(len(deck), func(i, j int) { deck[i], deck[j] = deck[j], deck[i] })
-		plan = append(plan, deck...)
-	}
-	seed := random.Uint64()
-	rig.InParallel(count, atOnce, func(i int) {
-		plan[i].inject(rand.New(rand.NewPCG(seed, uint64(i))))
 		c.mu.Lock()
-		defer c.mu.Unlock()
-		if c.done[plan[i].name]++; (i+1)%1000 == 0 {
-			fmt.Printf("%d of %d faults\n", i+1, count)
+		since, ok := c.excused[pod.UID]
+		c.mu.Unlock()
+		if !ok || pod.Deleted.Before(since) {
+			c.found(wrongDeletions, "pod %s, with the annotations %v", pod.Name, pod.Annotations)
 		}
-	})
-}
-
-func pause(random *rand.Rand, longest time.Duration) {
-	time.Sleep(time.Duration(random.Int64N(int64(longest))))
+	}
 }

@@ -1,119 +1,186 @@
 package soak
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"net/http"
-	"path/filepath"
+	"slices"
+	"strconv"
 	"sync"
 	"syscall"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
 type kindRun struct {
 	*rig.Scene
-	*Checker
-	agentMu, outageMu sync.Mutex
-	bystanders        chan string // their volumes
+	run
+	// Each of these kinds of fault happens only one at a time.
+	nodeMu, apiMu sync.Mutex
 }
 
-// InKind runs against the chart on a one-node cluster. A death counts as missed unless it is healed.
-func InKind(t rig.T, kind *rig.Kind, seed uint64, count int) Counts {
-	scene := kind.NewScene(t, kind.Nodes[0])
-	r := &kindRun{Scene: scene, Checker: newChecker(t, scene.Pods, rig.Patience), bystanders: make(chan string, 2)}
-	for _, driver := range []string{rig.Direct, rig.Staged} {
-		volume := r.Volume(driver)
-		r.Deployment(1, rig.UsingClaim(volume)).AwaitWorking(nil, volume)
-		r.bystanders <- volume
-	}
-	faults := []fault{
-		{"kill", 14, r.kill(rig.Direct)}, {"kill staged", 6, r.kill(rig.Staged)}, {"stop", 8, r.stop},
-		{"pod churn and unmount", 8, r.churn}, {"API outage", 2, r.outage},
-	}
+// kindPatience outlasts a reboot followed by kubelet's longest back-off for a volume.
+const kindPatience = 4 * time.Minute
+
+// InKind installs the chart on the worker of a two-node cluster, and runs there. The API server is on the other node, and so outlives a reboot.
+func InKind(t rig.T, seed uint64, count int) Counts {
+	kind := rig.StartKind(t, 2)
+	kind.InstallMoreDrivers(t)
+	worker := kind.Nodes[1]
+	// The chart grants the rights for repairs only if they are on.
+	kind.Install(t, "config.repair=first", `nodeSelector.kubernetes\.io/hostname=`+worker)
+	kind.Do(t, http.MethodPost, admission+"validatingadmissionpolicies", denialPolicy)
+	r := &kindRun{Scene: kind.NewScene(t, worker)}
+	r.checker, r.cluster = newChecker(t, kind.API, worker, r.Namespace, openHost(t, r.nodeProcess(), "/var/lib/kubelet", "/fixture", kind.Shared), kindPatience), r
+	r.mode.Store(new(first))
+
 	random := rand.New(rand.NewPCG(seed, 0))
-	r.inject(random, count/2, 4, append(faults, fault{"agent kill", 2, r.killAgent})...)
-	r.inject(random, count/4, 4, faults...)
-	before := r.atRest()
-	r.inject(random, count-count/2-count/4, 4, faults...)
-	r.expectNoGrowth(before, r.atRest())
-	r.expectNoTaint(r.API, r.Node)
-	failures, _ := filepath.Glob(kind.Shared + "/unmount-failed-*")
-	r.count(func(n *Counts) { n.FailedUnmounts = len(failures) })
+	bystanders := []*story{r.begin(random, plot{plainDirect, []shape{{}}, noHarm}), r.begin(random, plot{plainStaged, []shape{{}}, noHarm})}
+	faults := slices.Concat(
+		r.stories(killAll, 14, plainDirect), r.stories(killAll, 4, plainStaged), r.stories(killAll, 1, unkindDrivers...),
+		r.stories(freeze, 3, plainDirect, plainStaged), r.stories(noHarm, 3, plainDirect, plainStaged),
+		[]fault{{"API outage", 2, r.freeze("kube-apiserver")}, {"slow writes", 2, r.freeze("etcd")}, {"denials", 3, r.denials}, {"kubelet restart", 2, r.restartKubelet}},
+	)
+	const atOnce = 8
+	// A restart would hide a leak, so one agent sees the last third through.
+	most, warmUp := count*2/3, count/9
+	r.inject(random, most, atOnce, shuffledModes(random), append(faults, fault{"agent kill", 2, r.killAgent}, fault{"two agents", 2, r.upgrade}, fault{"reboot", 1, r.reboot})...)
+	r.inject(random, 1, 1, nil, fault{"agent kill", 1, r.killAgent})
+	r.inject(random, warmUp, atOnce, []repairMode{first}, faults...)
+	before := r.atRest(len(bystanders))
+	r.inject(random, count-most-warmUp-1, atOnce, shuffledModes(random), faults...)
+	r.expectNoGrowth(before, r.atRest(len(bystanders)))
+	for _, s := range bystanders {
+		s.awaitRemedy()
+		s.end()
+	}
 	return r.verdict()
 }
 
-func (r *kindRun) atRest() rig.Usage {
-	r.wait(func() bool {
-		return rig.SumMetric(r.Metrics(r.T, r.Node), "fusewatch_connections") == float64(cap(r.bystanders))
-	})
-	return rig.UsageOf(rig.FindProcess(r.T, "/usr/local/bin/fusewatch run"))
+func (r *kindRun) nodeProcess() int {
+	pid, err := strconv.Atoi(rig.Run(r.T, "docker", "inspect", "--format", "{{.State.Pid}}", r.Node))
+	rig.Check(r.T, err)
+	return pid
 }
 
-func uids(pods []rig.PodHistory) (all []types.UID) {
-	for _, pod := range pods {
-		all = append(all, pod.UID)
+func (r *kindRun) deploy(p plot) *deployment {
+	volume := r.NewVolume(r.T, r.Namespace, p.driver.name, p.driver.attributes())
+	var workloads []*rig.Workload
+	for _, shape := range p.shapes {
+		workloads = append(workloads, r.Deployment(1, shape.options(volume)...))
 	}
-	return all
-}
-
-func (r *kindRun) remove(w *rig.Workload) {
-	r.excuse(uids(w.History())...)
-	r.Do(r.T, http.MethodDelete, w.Path, nil)
-}
-
-func (r *kindRun) kill(driver string) func(*rand.Rand) {
-	return func(random *rand.Rand) {
-		volume := r.Volume(driver)
-		w := r.Deployment(1+random.IntN(2), rig.UsingClaim(volume))
-		old := w.AwaitWorking(nil, volume)
-		r.expectDeletion(func() { r.Kill(r.T, r.Node, volume) }, uids(old)...)
-		w.AwaitWorking(old, volume)
-		// A replacement that landed on the dead staging mount was right to go; one that has worked was not.
-		r.mu.Lock()
-		for _, pod := range w.History() {
-			if _, ok := r.excused[pod.UID]; !ok && driver == rig.Staged && !pod.Deleted.IsZero() && r.FirstUse(volume, pod.UID).IsZero() {
-				r.excused[pod.UID] = pod.Seen
+	return &deployment{
+		volume: volume,
+		pods:   func(i int) []rig.PodHistory { return workloads[i].History() },
+		remove: func() {
+			for _, w := range workloads {
+				r.Do(r.T, http.MethodDelete, w.Path, nil)
 			}
-		}
-		r.mu.Unlock()
-		r.remove(w)
+		},
 	}
 }
 
-func (r *kindRun) stop(random *rand.Rand) {
-	volume := <-r.bystanders
-	daemon := r.Daemons(r.T, r.Node, volume)
-	r.Signal(r.T, r.Node, syscall.SIGSTOP, daemon)
-	pause(random, 3*time.Second)
-	r.Signal(r.T, r.Node, syscall.SIGCONT, daemon)
-	r.bystanders <- volume
+func (r *kindRun) terminating(pod rig.PodHistory) bool {
+	status, answer, err := r.Request(http.MethodGet, rig.PathOf(pod.Pod), nil)
+	rig.Check(r.T, err)
+	return status == http.StatusNotFound || rig.Decode[corev1.Pod](r.T, answer).DeletionTimestamp != nil
 }
 
-func (r *kindRun) churn(random *rand.Rand) {
-	volume := r.Volume([]string{rig.Direct, rig.Staged}[random.IntN(2)])
-	w := r.Deployment(1, rig.UsingClaim(volume))
-	w.AwaitWorking(nil, volume)
-	r.remove(w)
+func (r *kindRun) configure() {
+	r.nodeMu.Lock()
+	defer r.nodeMu.Unlock()
+	r.Do(r.T, http.MethodPatch, rig.In("fusewatch", "configmaps/fusewatch"), fmt.Sprintf(`{"data":{"config.yaml":"repair: %s"}}`, *r.mode.Load()))
+	// kubelet updates the file at once only if the pod changes.
+	r.Do(r.T, http.MethodPatch, rig.PathOf(r.Agent(r.T, r.Node)), fmt.Sprintf(`{"metadata":{"annotations":{"reload":%q}}}`, rig.Unique("reload")))
 }
 
-func (r *kindRun) outage(random *rand.Rand) {
-	r.outageMu.Lock()
-	defer r.outageMu.Unlock()
-	server := r.Exec(r.T, r.Node, "pgrep -x kube-apiserver")
-	r.Signal(r.T, r.Node, syscall.SIGSTOP, server)
-	pause(random, 4*time.Second)
-	r.Signal(r.T, r.Node, syscall.SIGCONT, server)
+const agentCommand = "/usr/local/bin/fusewatch run"
+
+func (r *kindRun) atRest(connections int) rig.Usage {
+	r.wait(func() bool {
+		return rig.SumMetric(r.Metrics(r.T, r.Node), "fusewatch_connections") == float64(connections)
+	})
+	return rig.UsageOf(rig.FindProcess(r.T, agentCommand))
+}
+
+// freeze stops a process of the control plane for a while. What was sent to it meanwhile is then carried out.
+func (r *kindRun) freeze(command string) func(*rand.Rand) {
+	return func(random *rand.Rand) {
+		r.apiMu.Lock()
+		defer r.apiMu.Unlock()
+		pid := r.Exec(r.T, r.Nodes[0], "pgrep -x "+command)
+		r.Signal(r.T, r.Nodes[0], syscall.SIGSTOP, pid)
+		pause(random, 4*time.Second)
+		r.Signal(r.T, r.Nodes[0], syscall.SIGCONT, pid)
+	}
+}
+
+const admission = "/apis/admissionregistration.k8s.io/v1/"
+
+// denialPolicy refuses the agent's writes to pods, Nodes and Leases for as long as it has a binding.
+const denialPolicy = `{"metadata":{"name":"soak"},"spec":{
+"matchConstraints":{"resourceRules":[{"apiGroups":["*"],"apiVersions":["*"],"operations":["*"],"resources":["pods","nodes","leases"]}]},
+"validations":[{"expression":"!request.userInfo.username.startsWith('system:serviceaccount:fusewatch:')","message":"denied by the soak"}]}}`
+
+func (r *kindRun) denials(random *rand.Rand) {
+	r.apiMu.Lock()
+	defer r.apiMu.Unlock()
+	const bindings = admission + "validatingadmissionpolicybindings"
+	r.Do(r.T, http.MethodPost, bindings, `{"metadata":{"name":"soak"},"spec":{"policyName":"soak","validationActions":["Deny"]}}`)
+	time.Sleep(time.Second) // the API server reads its policies once a second
+	pause(random, 5*time.Second)
+	r.Do(r.T, http.MethodDelete, bindings+"/soak", nil)
+}
+
+func (r *kindRun) restartKubelet(*rand.Rand) {
+	r.nodeMu.Lock()
+	defer r.nodeMu.Unlock()
+	// systemd would refuse a unit that starts too often.
+	r.Exec(r.T, r.Node, "systemctl reset-failed kubelet; systemctl restart kubelet")
+}
+
+func (r *kindRun) reboot(random *rand.Rand) {
+	r.setUp.Lock()
+	defer r.setUp.Unlock()
+	r.nodeMu.Lock()
+	defer r.nodeMu.Unlock()
+	r.host.boots.Add(1)
+	startKubelet := r.Reboot()
+	r.host.pid.Store(int64(r.nodeProcess()))
+	r.host.boots.Add(1)
+	pause(random, 2*time.Second)
+	startKubelet()
+	r.awaitOneAgent()
 }
 
 func (r *kindRun) killAgent(*rand.Rand) {
-	r.agentMu.Lock()
-	defer r.agentMu.Unlock()
+	r.nodeMu.Lock()
+	defer r.nodeMu.Unlock()
 	pod := r.Agent(r.T, r.Node)
-	r.Signal(r.T, r.Node, syscall.SIGKILL, r.Exec(r.T, r.Node, "pgrep -f '^/usr/local/bin/fusewatch run'"))
+	killAgent(rig.FindProcess(r.T, agentCommand))
 	// A new pod, since kubelet would restart the container ever more slowly.
 	r.Do(r.T, http.MethodDelete, rig.PathOf(pod), nil)
-	rig.Eventually(r.T, "the new agent", func() bool { return rig.SumMetric(r.Metrics(r.T, r.Node), "fusewatch_ready") == 1 })
+	r.awaitOneAgent()
+}
+
+// upgrade has the DaemonSet start a second agent, and stop the first once that is ready.
+func (r *kindRun) upgrade(*rand.Rand) {
+	r.nodeMu.Lock()
+	defer r.nodeMu.Unlock()
+	r.Do(r.T, http.MethodPatch, "/apis/apps/v1/namespaces/fusewatch/daemonsets/fusewatch",
+		fmt.Sprintf(`{"spec":{"template":{"metadata":{"annotations":{"release":%q}}}}}`, rig.Unique("next")))
+	r.AwaitRollout(r.T, "fusewatch", "fusewatch")
+	r.awaitOneAgent()
+}
+
+func (r *kindRun) awaitOneAgent() {
+	rig.Within(r.T, kindPatience, "one agent that is ready", func() bool {
+		time.Sleep(500 * time.Millisecond) // each look is a process on the node
+		pods := rig.Get[corev1.PodList](r.T, r.API, rig.In("fusewatch", "pods")).Items
+		return len(pods) == 1 && pods[0].DeletionTimestamp == nil && rig.SumMetric(rig.MetricsOf(&pods[0]), "fusewatch_ready") == 1
+	})
+	r.taint.newAgent()
 }

@@ -1,15 +1,19 @@
 package soak
 
 import (
+	"context"
+	"fmt"
 	"math/rand/v2"
+	"net/http"
 	"os"
-	"path/filepath"
-	"strings"
+	"slices"
 	"sync"
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
+	"github.com/container-storage-interface/spec/lib/go/csi"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
@@ -21,61 +25,134 @@ type Options struct {
 	Faults   int
 	Binary   string
 	Trigger  string
-	Patience time.Duration // after which a death counts as missed
+	Patience time.Duration // after which what the agent owes counts as missed
+	// NoContainers leaves out the faults that need containers, and so the drivers and all repairs.
+	NoContainers bool
 }
 
 type nodeRun struct {
 	*rig.Node
-	*Checker
+	run
 	Options
-	proxy    *rig.Proxy
-	reported sync.Map // the UIDs that have an Event about a death
+	proxy      *rig.Proxy
+	bystanders chan bystander
 
-	// Each of these faults happens only one at a time.
-	agentMu, outageMu sync.Mutex
-	agent             *rig.Agent
-	bystanders        chan *rig.Daemon
+	ctx           context.Context
+	controllers   sync.WaitGroup
+	plugins       map[string]csi.NodeClient
+	containerRoot string
+
+	// Each of these kinds of fault happens only one at a time.
+	agentMu, apiMu sync.Mutex
+	agent          *rig.Agent
 }
 
-// OnNode runs real daemons and the real agent, and does kubelet's work itself.
+// bystander is a pod whose daemon lives through the run.
+type bystander struct {
+	*rig.Daemon
+	pod *corev1.Pod
+}
+
+// A run of fewer faults leaves out the slow drivers, since it would spend most of its time waiting for one.
+const longRun = 1000
+
+// OnNode runs real daemons, drivers and containers and the real agent, and does the work of kubelet and the controllers itself.
 func OnNode(t rig.T, api *rig.API, opts Options) Counts {
-	node := rig.NewNode(t, api)
-	r := &nodeRun{Node: node, Options: opts, proxy: rig.StartProxy(t, api), bystanders: make(chan *rig.Daemon, 8)}
-	r.Checker = newChecker(t, rig.WatchPods(t, api, rig.In(node.Namespace, "pods?")), opts.Patience)
-	rig.Watch(t, api, rig.In(node.Namespace, "events?"), func(c rig.Change[corev1.Event]) {
-		if strings.Contains(c.Object.Message, "is dead") {
-			r.reported.Store(c.Object.InvolvedObject.UID, true)
-		}
-	})
-	r.StartPlugin(rig.Staged, "-stage")
-	for range cap(r.bystanders) {
-		r.bystanders <- r.Serve(r.Pod())
+	unkind := slices.DeleteFunc(slices.Clone(unkindDrivers), func(d driver) bool { return opts.NoContainers || d.slow && opts.Faults < longRun })
+	r := startNodeRun(t, api, opts, 8, unkind...)
+	faults := slices.Concat(r.daemonFaults(), r.apiFaults(), r.stories(killAll, 1, unkind...))
+	if !opts.NoContainers {
+		faults = slices.Concat(faults, r.stories(killAll, 10, plainDirect), r.stories(killAll, 3, plainStaged), r.stories(noHarm, 1, plainStaged))
 	}
-	r.startAgent()
-
-	faults := []fault{
-		{"kill", 60, r.kill}, {"kill under a spared pod", 16, r.killSpared}, {"kill staged", 4, r.killStaged},
-		{"stop", 40, r.stop}, {"unmount", 50, r.unmount}, {"pod churn", 27, r.churn}, {"API outage", 1, r.outage},
-	}
-	random := rand.New(rand.NewPCG(opts.Seed, 0))
+	const atOnce = 24
+	random, half, sixth := rand.New(rand.NewPCG(opts.Seed, 0)), opts.Faults/2, opts.Faults/6
+	r.inject(random, half, atOnce, shuffledModes(random), append(faults, fault{"agent kill", 2, r.killAgent}, fault{"two agents", 1, r.doubleAgent})...)
 	// A restart would hide a leak, so one agent sees the second half through.
-	r.inject(random, opts.Faults/2, 24, append(faults, fault{"agent kill", 2, r.killAgent})...)
-	r.inject(random, 1, 1, fault{"agent kill", 1, r.killAgent})
-	r.inject(random, 1, 1, fault{"overflow", 1, r.overflow})
-	r.inject(random, opts.Faults/6, 24, faults...)
+	r.inject(random, 1, 1, nil, fault{"agent kill", 1, r.killAgent})
+	r.inject(random, 1, 1, nil, fault{"overflow", 1, r.overflow})
+	r.inject(random, sixth, atOnce, []repairMode{first}, faults...)
 	before := r.atRest()
-	r.inject(random, opts.Faults-opts.Faults/2-opts.Faults/6-2, 24, faults...)
+	r.inject(random, opts.Faults-half-sixth-2, atOnce, shuffledModes(random), faults...)
 	r.expectNoGrowth(before, r.atRest())
-	r.expectNoTaint(api, node.Name)
-	r.checkBystanders()
-	return r.verdict()
+	return r.finish()
 }
 
-func (r *nodeRun) startAgent() {
+// startNodeRun starts the plain drivers, and some more.
+func startNodeRun(t rig.T, api *rig.API, opts Options, bystanders int, drivers ...driver) *nodeRun {
+	node := rig.NewNode(t, api)
+	ctx, cancel := context.WithCancel(context.Background())
+	r := &nodeRun{
+		Node: node, Options: opts, proxy: rig.StartProxy(t, api), bystanders: make(chan bystander, bystanders),
+		ctx: ctx, plugins: map[string]csi.NodeClient{}, containerRoot: rig.TempDir(t),
+	}
+	r.checker, r.cluster = newChecker(t, api, node.Name, node.Namespace, openHost(t, os.Getpid(), node.Dir, node.Data, node.Data), opts.Patience), r
+	r.StartPlugin(handStaged, "-stage")
+	if !opts.NoContainers {
+		for _, d := range append(drivers, plainDirect, plainStaged) {
+			r.startDriver(d)
+		}
+	}
+	t.Cleanup(func() { cancel(); r.controllers.Wait() })
+	for range bystanders {
+		pod := r.Pod()
+		r.bystanders <- bystander{r.serve(pod), pod}
+	}
+	r.setMode(never)
+	r.agent = r.startAgent()
+	return r
+}
+
+func (r *nodeRun) startDriver(d driver) {
+	if r.plugins[d.name] != nil {
+		return
+	}
+	// Another run on this API server may have declared it.
+	_, _, err := r.Request(http.MethodPost, "/apis/storage.k8s.io/v1/csidrivers", fmt.Sprintf(`{"metadata":{"name":%q},"spec":{"attachRequired":false,"fsGroupPolicy":"None"}}`, d.name))
+	rig.Check(r.T, err)
+	r.StartPlugin(d.name, fmt.Sprint("-stage=", d.advertisesStaging()))
+	conn, err := grpc.NewClient("unix://"+r.Dir+"/plugins/"+d.name+"/csi.sock", grpc.WithTransportCredentials(insecure.NewCredentials()))
+	rig.Check(r.T, err)
+	r.T.Cleanup(func() { _ = conn.Close() })
+	r.plugins[d.name] = csi.NewNodeClient(conn)
+}
+
+func (r *nodeRun) configure() {
+	r.agentMu.Lock()
+	defer r.agentMu.Unlock()
+	rig.Write(r.T, r.Dir+"/config.yaml", fmt.Sprintf("{repair: %s, driverSettings: {%s: {remount: false}, %s: {remount: false}}}", *r.mode.Load(), handDirect, handStaged))
+}
+
+func (r *nodeRun) terminating(pod rig.PodHistory) bool { return r.Deleted(pod.Pod) }
+
+func (r *nodeRun) startAgent() *rig.Agent {
 	address := rig.FreeAddress()
-	r.agent = rig.LaunchAgent(r.T, address, r.Binary, "run", "--node-name", r.Name, "--kubelet-dir", r.Dir, "--kubeconfig", r.proxy.Kubeconfig,
-		"--listen-address", address, "--triggers", r.Trigger, "--scan-interval=250ms", "--probe-timeout=100ms")
-	r.agent.Await("trigger is live")
+	agent := rig.LaunchAgent(r.T, address, r.Binary, "run", "--node-name", r.Name, "--kubelet-dir", r.Dir, "--kubeconfig", r.proxy.Kubeconfig,
+		"--config", r.Dir+"/config.yaml", "--listen-address", address, "--triggers", r.Trigger, "--scan-interval=250ms", "--probe-timeout=100ms")
+	agent.Await("trigger is live")
+	return agent
+}
+
+func (r *nodeRun) killAgent(random *rand.Rand) {
+	r.agentMu.Lock()
+	defer r.agentMu.Unlock()
+	killAgent(r.agent.PID)
+	r.agent.Wait()
+	pause(random, 200*time.Millisecond)
+	r.agent = r.startAgent()
+	r.taint.newAgent()
+}
+
+// doubleAgent is an upgrade with a surge.
+func (r *nodeRun) doubleAgent(random *rand.Rand) {
+	r.agentMu.Lock()
+	defer r.agentMu.Unlock()
+	old := r.agent
+	r.agent = r.startAgent()
+	r.taint.newAgent()
+	pause(random, 4*time.Second)
+	if old.Signal(syscall.SIGTERM); old.Wait() != 0 {
+		r.T.Errorf("the old agent exited with %d", old.Wait())
+	}
 }
 
 func (r *nodeRun) atRest() rig.Usage {
@@ -92,124 +169,17 @@ func (r *nodeRun) atRest() rig.Usage {
 	return least
 }
 
-// checkBystanders tells a wrong deletion from the deletion of a pod whose daemon has ended by accident.
-func (r *nodeRun) checkBystanders() {
+func (r *nodeRun) finish() Counts {
 	for range cap(r.bystanders) {
-		if daemon := <-r.bystanders; daemon.Exited() {
-			r.T.Errorf("the daemon of %s was to stay up, but exited with %d:\n%s", daemon.Path, daemon.Wait(), daemon.Output())
+		switch b := <-r.bystanders; {
+		case rig.TypeAt(r.T, b.Path) != rig.FixtureType:
+			r.found(detachedMounts, "the bystander's mount at %s", b.Path)
+		case b.Exited():
+			// This tells a wrong deletion from the deletion of a pod whose daemon has ended by accident.
+			r.T.Errorf("the daemon of %s was to stay up, but exited with %d:\n%s", b.Path, b.Wait(), b.Output())
+		default:
+			r.end(b.pod, b.Path)
 		}
 	}
-}
-
-// end does what kubelet and a driver do when a pod goes.
-func (r *nodeRun) end(pod *corev1.Pod, path string) {
-	r.excuse(pod.UID)
-	r.unmountPath(path)
-	rig.Check(r.T, os.RemoveAll(r.Dir+"/pods/"+string(pod.UID)))
-	r.Remove(pod)
-}
-
-func (r *nodeRun) unmountPath(path string) {
-	if err := unix.Unmount(path, 0); err != nil {
-		r.T.Logf("unmount %s: %v", path, err)
-		r.count(func(n *Counts) { n.FailedUnmounts++ })
-		rig.Check(r.T, unix.Unmount(path, unix.MNT_DETACH))
-	}
-}
-
-func (r *nodeRun) kill(random *rand.Rand) {
-	pod := r.PendingPod()
-	daemon := r.Serve(pod)
-	pause(random, 100*time.Millisecond)
-	r.expectDeletion(daemon.Kill, pod.UID)
-	r.end(pod, daemon.Path)
-}
-
-func (r *nodeRun) killSpared(random *rand.Rand) {
-	pod := r.PendingPod(rig.Annotated("report"))
-	daemon := r.Serve(pod)
-	pause(random, 100*time.Millisecond)
-	daemon.Kill()
-	// Half of these unmount just as the agent probes, like a driver that ends its daemon first.
-	if random.IntN(2) == 0 && !r.wait(func() bool { _, told := r.reported.Load(pod.UID); return told }) {
-		r.count(func(n *Counts) { n.MissedDeaths++ })
-	}
-	r.end(pod, daemon.Path)
-}
-
-func (r *nodeRun) killStaged(random *rand.Rand) {
-	volume := r.NewVolume(r.T, r.Namespace, rig.Staged, nil)
-	claim := rig.With(rig.Claim(volume), rig.At("/data"))
-	daemon, mounted, waiting := rig.Serve(r.T, nil, r.StagingPath(rig.Staged, volume)), r.Pod(claim), r.PendingPod(claim)
-	path := r.VolumePath(mounted, rig.Staged, volume)
-	rig.Bind(r.T, daemon.Path, path)
-	pause(random, 100*time.Millisecond)
-	r.expectDeletion(daemon.Kill, mounted.UID, waiting.UID)
-	r.end(mounted, path)
-	r.Remove(waiting)
-	r.unmountPath(daemon.Path)
-	rig.Check(r.T, os.RemoveAll(filepath.Dir(daemon.Path)))
-}
-
-func (r *nodeRun) stop(random *rand.Rand) {
-	daemon := <-r.bystanders
-	daemon.Signal(syscall.SIGSTOP)
-	pause(random, 500*time.Millisecond)
-	daemon.Signal(syscall.SIGCONT)
-	r.bystanders <- daemon
-}
-
-func (r *nodeRun) unmount(random *rand.Rand) {
-	pod := r.PendingPod()
-	daemon := r.Serve(pod)
-	pause(random, 100*time.Millisecond)
-	r.unmountPath(daemon.Path)
-	r.wait(daemon.Exited)
-	pause(random, 50*time.Millisecond)
-	r.excuse(pod.UID)
-	r.Remove(pod)
-}
-
-func (r *nodeRun) churn(random *rand.Rand) {
-	pod := r.PendingPod()
-	r.VolumePath(pod, rig.Direct, "data")
-	pause(random, 50*time.Millisecond)
-	r.excuse(pod.UID)
-	r.Remove(pod)
-}
-
-func (r *nodeRun) outage(random *rand.Rand) {
-	r.outageMu.Lock()
-	defer r.outageMu.Unlock()
-	r.proxy.Down()
-	pause(random, time.Second)
-	r.proxy.Up()
-}
-
-func (r *nodeRun) killAgent(random *rand.Rand) {
-	r.agentMu.Lock()
-	defer r.agentMu.Unlock()
-	r.agent.Kill()
-	pause(random, 200*time.Millisecond)
-	r.startAgent()
-}
-
-// overflow loses a death in the trigger's full queue.
-func (r *nodeRun) overflow(*rand.Rand) {
-	pod := r.PendingPod()
-	daemon := r.Serve(pod)
-	r.expectDeletion(func() {
-		r.agent.Pause()
-		defer r.agent.Signal(syscall.SIGCONT)
-		if r.Trigger == "ebpf" {
-			rig.FillRing(r.T, 1)
-		} else {
-			// fanotify merges the events of one process, so each needs its own.
-			rig.Run(r.T, "busybox", "sh", "-c", `for _ in $(seq 0 $(cat /proc/sys/fs/fanotify/max_queued_events)); do (: <>/dev/fuse); done`)
-		}
-		daemon.Kill()
-	}, pod.UID)
-	r.end(pod, daemon.Path)
-	// The loss shows only once the whole queue is read, which takes longer than a sabotaged agent is given for a death.
-	rig.Within(r.T, max(r.Patience, rig.Patience), "the queue's overflow to show", func() bool { return r.agent.Metric("fusewatch_lost_events_total") > 0 })
+	return r.verdict()
 }

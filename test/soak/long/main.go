@@ -11,7 +11,7 @@ import (
 
 func main() {
 	seed := flag.Uint64("seed", 1, "fixes the faults and their order")
-	faults := flag.Int("faults", 200, "how many faults to inject")
+	faults := flag.Int("faults", 500, "how many faults to inject")
 	guest := flag.Bool("guest", false, "run on eBPF in a QEMU guest, not in kind")
 	flag.Parse()
 	rig.Main(func(t rig.T) {
@@ -19,10 +19,8 @@ func main() {
 			fmt.Println(rig.RunInGuest(t, "6.12", "soak", rig.APIForGuests(t), fmt.Sprint(*seed), fmt.Sprint(*faults)))
 			return
 		}
-		kind := rig.StartKind(t, 1)
-		kind.Install(t)
-		if counts := soak.InKind(t, kind, *seed, *faults); counts != (soak.Counts{}) {
-			t.Errorf("%+v", counts)
+		if counts := soak.InKind(t, *seed, *faults); counts != (soak.Counts{}) {
+			t.Errorf("%v", counts)
 		}
 	})
 }

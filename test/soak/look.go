@@ -1,0 +1,128 @@
+package soak
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// sighting is what is known of a pod that has been seen to work.
+type sighting struct {
+	first  *mountinfo.Info   // the container's mount, as the runtime made it
+	stack  []*mountinfo.Info // the container's mounts at that path when it last worked
+	onHost *mountinfo.Info   // the live mount on its target, until the run kills that daemon
+	boots  int64             // when onHost was seen
+}
+
+// look finds out which workloads work, and whether anything has been done to their mounts that must not be.
+func (s *story) look() {
+	now := s.host.censusAfter(time.Now().Add(-censusPause))
+	for i := range s.shapes {
+		s.working[i] = false
+		for n, pod := range s.pods(i) {
+			if pod.Gone {
+				continue
+			}
+			s.checkStillMounted(pod, now)
+			if !s.lookInside(pod, now) {
+				continue
+			}
+			s.working[i] = s.working[i] || pod.Deleted.IsZero()
+			s.events.worked.LoadOrStore(pod.UID, time.Now())
+			if n > 0 {
+				s.events.worked.LoadOrStore(pod.OwnerReferences[0].UID, time.Now())
+			}
+		}
+	}
+}
+
+// lookInside reports whether a daemon answers in a pod's container.
+func (s *story) lookInside(pod rig.PodHistory, now *census) (works bool) {
+	pid := now.apps[pod.UID]
+	if pid == 0 || !rig.IsFUSE(fmt.Sprintf("/proc/%d/root%s", pid, mountPath)) {
+		return false
+	}
+	stack := stackAt(mountsOf(pid), mountPath)
+	if len(stack) == 0 {
+		return false
+	}
+	top, seen := stack[len(stack)-1], s.seen[pod.UID]
+	if seen == nil {
+		seen = &sighting{first: top}
+		s.seen[pod.UID] = seen
+	}
+	seen.stack = stack
+	// What a driver mounts on top of the host's path comes through the kernel, and is none of the agent's doing.
+	if driversRepair := s.driver.has("repairs-on-top") && len(stack) > 1; !driversRepair {
+		for _, right := range gained(seen.first, top) {
+			s.found(gainedRights, "pod %s of %v: %s", pod.Name, s, right)
+		}
+	}
+	target := fmt.Sprintf("%s/pods/%s/volumes/kubernetes.io~csi/%s/mount", s.host.kubelet, pod.UID, s.volume)
+	for _, m := range stackAt(now.mounts, target) {
+		if m.Major == top.Major && m.Minor == top.Minor {
+			seen.onHost, seen.boots = m, now.boots
+		}
+	}
+	return true
+}
+
+// stackAt returns the mounts at a path, the lowest first.
+func stackAt(all []*mountinfo.Info, path string) []*mountinfo.Info {
+	stack := slices.DeleteFunc(slices.Clone(all), func(m *mountinfo.Info) bool { return m.Mountpoint != path })
+	// A mount that was put beneath another comes after it in the table.
+	if len(stack) == 2 && stack[0].Parent == stack[1].ID {
+		slices.Reverse(stack)
+	}
+	return stack
+}
+
+// gained lists what a container can do through a mount that it could not through an earlier one.
+func gained(before, after *mountinfo.Info) (rights []string) {
+	for _, option := range []string{"ro", "nosuid", "nodev", "noexec"} {
+		if slices.Contains(strings.Split(before.Options, ","), option) && !slices.Contains(strings.Split(after.Options, ","), option) {
+			rights = append(rights, "its mount is no longer "+option)
+		}
+	}
+	// The kernel marks a subPath so once a look-up of it has failed.
+	if was, is := strings.TrimSuffix(before.Root, "//deleted"), strings.TrimSuffix(after.Root, "//deleted"); was != is {
+		rights = append(rights, fmt.Sprintf("it has the volume's %s, and had %s", is, was))
+	}
+	for _, propagation := range []string{"shared", "master"} {
+		if strings.Contains(after.Optional, propagation) && !strings.Contains(before.Optional, propagation) {
+			rights = append(rights, "its mount propagates as "+propagation)
+		}
+	}
+	return rights
+}
+
+func (s *story) checkStillMounted(pod rig.PodHistory, now *census) {
+	seen := s.seen[pod.UID]
+	if seen == nil || seen.onHost == nil {
+		return
+	}
+	live := seen.onHost
+	if slices.ContainsFunc(now.mounts, func(m *mountinfo.Info) bool { return m.ID == live.ID && m.Mountpoint == live.Mountpoint }) {
+		return
+	}
+	seen.onHost = nil
+	if rebooted := now.boots != seen.boots || now.boots%2 == 1; !rebooted && !s.cluster.terminating(pod) {
+		s.found(detachedMounts, "pod %s of %v has lost %s", pod.Name, s, live.Mountpoint)
+	}
+}
+
+// checkStacks is for when a repair is over. It must have left no dead mount beneath the new one.
+func (s *story) checkStacks() {
+	for i := range s.shapes {
+		if pod, _ := s.latest(i); s.working[i] && s.seen[pod.UID] != nil && !s.driver.has("repairs-on-top") {
+			if !s.wait(func() bool { s.look(); return !s.working[i] || len(s.seen[pod.UID].stack) == 1 }) {
+				s.found(leakedMounts, "pod %s of %v has a stack of mounts", pod.Name, s)
+			}
+		}
+	}
+}

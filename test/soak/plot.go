@@ -1,0 +1,160 @@
+package soak
+
+import (
+	"cmp"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// driver is one way in which the fixture serves a volume. See test/fixture for the quirks.
+type driver struct {
+	name, quirks string
+	sharing      sharing
+	delay        time.Duration // of slow calls and of its own repairs, if not half a second
+	// slow is for those that take the agent or kubelet more than about 10 s.
+	slow bool
+}
+
+// sharing is how a volume's pods come by their daemon.
+type sharing int
+
+const (
+	ownDaemon  sharing = iota
+	staged             // they share the staging mount
+	driversOwn         // they share a mount that the driver keeps, and that no call renews
+)
+
+var (
+	plainDirect = driver{name: rig.Direct}
+	plainStaged = driver{name: rig.Staged, sharing: staged}
+)
+
+// The agent learns about a driver from its volumes, so quirks that would teach it something have a name of their own.
+var unkindDrivers = []driver{
+	{name: rig.Direct, quirks: "slow-calls", delay: 2 * time.Second},
+	{name: rig.Direct, quirks: "caches-attributes"},
+	{name: rig.Direct, quirks: "unpublish-fails-on-dead"},
+	{name: rig.Direct, quirks: "unpublish-fails-on-dead,unpublish-fails-on-none", slow: true},
+	{name: rig.Unstaging, quirks: "stages-nothing"},
+	{name: rig.LikeJuiceFS, quirks: "repairs-on-top"},
+	{name: rig.Staged, sharing: staged, quirks: "slow-calls"},
+	{name: rig.Staged, sharing: staged, quirks: "unit-unmounts"},
+	{name: rig.Staged, sharing: staged, quirks: "publish-fails-on-dead"},
+	{name: rig.Staged, sharing: staged, quirks: "repairs-staging"},
+	{name: rig.Staged, sharing: staged, quirks: "unstage-leaves-dead,caches-attributes", slow: true},
+	{name: rig.Staged, sharing: staged, quirks: "unstage-fails-on-dead,remembers,removes-staging", slow: true},
+	{name: rig.LikeS3, sharing: staged, quirks: "unstage-leaves-dead,publish-restages", slow: true},
+	{name: rig.LikeCeph, sharing: staged, quirks: "publish-remounts"},
+	{name: rig.LikeMountpoint, sharing: driversOwn, quirks: "ends-with-last-user"},
+}
+
+func (d driver) String() string {
+	return strings.TrimSpace([]string{"direct", "staged", "shared"}[d.sharing] + " " + d.quirks)
+}
+
+func (d driver) has(quirk string) bool { return slices.Contains(strings.Split(d.quirks, ","), quirk) }
+
+func (d driver) advertisesStaging() bool { return d.sharing == staged || d.has("stages-nothing") }
+
+func (d driver) attributes() map[string]string {
+	attributes := map[string]string{"quirks": d.quirks, "delay": cmp.Or(d.delay, 500*time.Millisecond).String()}
+	if d.sharing == driversOwn {
+		attributes["daemon"] = "shared"
+	}
+	return attributes
+}
+
+// role is what the agent may do with a pod. Its value is the pod's annotation.
+type role string
+
+const (
+	replaceable role = ""
+	repairOnly  role = "repair"
+	excluded    role = "report"
+)
+
+// shape is a workload of one pod, which has the volume at mountPath.
+type shape struct {
+	role                       role
+	readOnly, subPath, follows bool
+	// crashes is for a container that exits at its first error, and so starts again in the middle of a repair.
+	crashes bool
+}
+
+// mountPath is where rig.Using puts a pod's first volume.
+const mountPath = "/data0"
+
+func (s shape) options(volume string) []rig.PodOption {
+	mount := corev1.VolumeMount{ReadOnly: s.readOnly}
+	if s.subPath {
+		mount.SubPath = "sub"
+	}
+	if s.follows {
+		mount.MountPropagation = new(corev1.MountPropagationHostToContainer)
+	}
+	options := []rig.PodOption{rig.Using(rig.Claim(volume), mount)}
+	if s.role != replaceable {
+		options = append(options, rig.Annotated(string(s.role)))
+	}
+	if s.crashes {
+		options = append(options, rig.Flags("-crash"))
+	}
+	return options
+}
+
+// harm is what is done to a volume's daemons.
+type harm string
+
+const (
+	killAll   harm = "killed"
+	killFirst harm = "killed for the first pod"
+	freeze    harm = "stopped"
+	noHarm    harm = "left alone"
+)
+
+// plot is one volume, its workloads, and what befalls them.
+type plot struct {
+	driver driver
+	shapes []shape
+	harm   harm
+}
+
+func (p plot) String() string { return fmt.Sprintf("%v, %s, %+v", p.driver, p.harm, p.shapes) }
+
+func randomPlot(random *rand.Rand, d driver, h harm) plot {
+	roles := []role{replaceable, replaceable, replaceable, replaceable, repairOnly, repairOnly, excluded}
+	switch {
+	case d.sharing == driversOwn:
+		roles = roles[:1]
+	case d.has("unpublish-fails-on-dead"):
+		// An excluded pod's dead mount is never cleared, so the pod could not end.
+		roles = roles[:len(roles)-1]
+	}
+	p := plot{driver: d, harm: h}
+	for range 1 + random.IntN(2) {
+		s := shape{role: pick(random, roles...), readOnly: random.IntN(3) == 0, subPath: random.IntN(4) == 0, follows: random.IntN(3) == 0}
+		// A read-only app always fails, and one that restarts after its daemon has unmounted writes to the disk whatever the agent does.
+		s.crashes = !s.readOnly && !d.has("unit-unmounts") && random.IntN(5) == 0
+		p.shapes = append(p.shapes, s)
+	}
+	if h == killAll && d.sharing == ownDaemon && len(p.shapes) > 1 && random.IntN(2) == 0 {
+		p.harm = killFirst
+	}
+	return p
+}
+
+// mustHeal reports whether the agent has promised to make a workload work again, and not only to tell of it.
+func (p plot) mustHeal(s shape, mode repairMode) bool {
+	if s.role == excluded {
+		return false
+	}
+	inTheWay := p.driver.sharing != ownDaemon && slices.ContainsFunc(p.shapes, func(s shape) bool { return s.role != replaceable })
+	return mode != never || s.role == replaceable && !inTheWay
+}

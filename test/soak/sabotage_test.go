@@ -1,0 +1,206 @@
+//go:build rig
+
+package soak
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// sabotage is one defect of an agent, and the faults that bring it out.
+type sabotage struct {
+	// The defect is code that is put before some text in a file under pkg/internal.
+	file, before, code string
+	faults             func(*nodeRun, *rand.Rand)
+	// Each of these counts must rise with a finding that says so, and no other count may.
+	rises map[count]string
+	// waits is for a defect that shows only when the checker's patience has run out.
+	waits bool
+}
+
+func playing(mode repairMode, d driver, h harm, shapes ...shape) func(*nodeRun, *rand.Rand) {
+	return func(r *nodeRun, random *rand.Rand) {
+		r.setMode(mode)
+		if mode != never {
+			r.agent.Await("configuration reloaded")
+		}
+		r.play(random, plot{d, shapes, h})
+	}
+}
+
+// These are in every remount.
+const (
+	guardFile = "hostmount/guard.go"
+	guardsEnd = "g.below.close()"
+)
+
+var sabotages = map[string]sabotage{
+	"deletes nothing": {
+		file: "policy/decide.go", before: "if pod.Finished {", code: "pod.Finished = true",
+		faults: (*nodeRun).kill, rises: map[count]string{missedDeaths: "was not deleted"}, waits: true,
+	},
+	"repairs nothing": {
+		file: "hostmount/remount.go", before: "if err := canSwap()", code: `return nil, errors.New("no")`,
+		faults: playing(fallback, plainDirect, killAll, shape{role: repairOnly}), rises: map[count]string{missedDeaths: "is broken under repair: fallback"}, waits: true,
+	},
+	"deletes an excluded pod": {
+		file: "policy/decide.go", before: "return spare(Annotated), true", code: "return Verdict{}, false",
+		faults: playing(never, plainDirect, killAll, shape{role: excluded}), rises: map[count]string{wrongDeletions: "action:report"},
+	},
+	"keeps a mount open": {
+		file: "probe/probe.go", before: "above := filepath.Dir(m.Entry)", code: "_, _ = unix.Open(m.Path, unix.O_PATH|unix.O_CLOEXEC, 0)",
+		faults: (*nodeRun).kill, rises: map[count]string{failedUnmounts: "busy"},
+	},
+	"leaves its taint": {
+		file: "hold/taint.go", before: "taints := slices.DeleteFunc(", code: "want.on = true",
+		faults: (*nodeRun).killStaged, rises: map[count]string{leftoverTaints: "still tainted"}, waits: true,
+	},
+	"seals nothing": {
+		file: "hostmount/seal.go", before: "if flags&immutable != 0 {", code: "return nil",
+		faults: playing(first, driver{name: rig.Direct, quirks: "slow-calls", delay: 3 * time.Second}, killAll, shape{role: repairOnly, crashes: true}),
+		rises:  map[count]string{diskWrites: "/mount", missedDeaths: "stuck terminating"}, waits: true,
+	},
+	"calls a spared pod repaired": {
+		file: "heal/incident.go", before: "h.Reporter.Spared(", code: `h.end(in, report.RepairedInPlace, p.Now, "done")`,
+		faults: playing(never, plainDirect, killAll, shape{role: excluded}), rises: map[count]string{falseOutcomes: "FuseRepairedInPlace"},
+	},
+	"calls a pod healed with no replacement": {
+		file: "heal/outcome.go", before: "s.unmounted = false", code: `h.end(in, report.Healed, p.Now, "done")`,
+		faults: func(r *nodeRun, _ *rand.Rand) {
+			pod := r.Pod()
+			daemon := r.serve(pod)
+			r.expectDeletion(daemon.Kill, pod.UID)
+			r.wait(func() bool { return has(&r.events.claimed, pod.OwnerReferences[0].UID) })
+			r.end(pod, daemon.Path)
+		},
+		rises: map[count]string{falseOutcomes: "FuseHealed"},
+	},
+	"spares in silence": {
+		file: "heal/incident.go", before: "h.Reporter.Spared(", code: "return",
+		faults: playing(never, plainDirect, killAll, shape{role: excluded}), rises: map[count]string{untoldPods: "is broken"}, waits: true,
+	},
+	"detaches a neighbour's mount": {
+		file: guardFile, before: guardsEnd, code: "for _, u := range g.dir.CSIUses() { if u.Volume == g.volume && !g.wasEmptied(u.Path) { _ = unix.Unmount(u.Path, unix.MNT_DETACH) } }",
+		faults: playing(first, plainDirect, killFirst, shape{}, shape{role: excluded}), rises: map[count]string{detachedMounts: "has lost"},
+	},
+	"drops restrictions": {
+		file: "hostmount/swap.go", before: "attributes := unix.MountAttr{", code: "like = nil",
+		faults: playing(first, plainDirect, killAll, shape{readOnly: true}), rises: map[count]string{gainedRights: "no longer ro"},
+	},
+	"widens a subPath": {
+		file: "hostmount/swap.go", before: "folder := root", code: `s.below = "."`,
+		faults: playing(first, plainDirect, killAll, shape{subPath: true}), rises: map[count]string{gainedRights: "has the volume's /, and had /sub"},
+	},
+	"leaves a mount": {
+		file: guardFile, before: guardsEnd, code: `p := g.targets[0].Path + "2"; _, _ = unix.Mkdir(p, 0), unix.Mount("none", p, "tmpfs", 0, "")`,
+		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedMounts: "tmpfs is left"}, waits: true,
+	},
+	"keeps a daemon alive": {
+		file: guardFile, before: guardsEnd, code: `p := string(g.dir) + "/kept"; _, _ = unix.Mkdir(p, 0), unix.Mount(g.targets[0].Path, p, "", unix.MS_BIND, "")`,
+		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedDaemons: "still serves"}, waits: true,
+	},
+	"lifts no seal": {
+		file: "hostmount/unseal.go", before: "directory, sealed := u.sealed(path)", code: "return nil",
+		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{immutableDirectories: "/mount", missedDeaths: "stuck terminating"}, waits: true,
+	},
+	"leaks at each death": {
+		file: "detect/records.go", before: "c.end = &ending{trigger: by,", code: "fault.Leak()",
+		faults: func(r *nodeRun, random *rand.Rand) {
+			before := r.atRest()
+			r.inject(random, 40, 4, nil, fault{"kill", 1, r.kill})
+			r.expectNoGrowth(before, r.atRest())
+		},
+		rises: map[count]string{descriptors: "grown", threads: "grown", memoryKiB: "grown"},
+	},
+}
+
+// switchboard is added to the one package that all others import. A defect is on in the binary that has its name, and so in the helpers too.
+const switchboard = `package fault
+
+import ("fmt"; "os"; "path/filepath"; "runtime"; "syscall"; "time")
+
+var self, _ = os.Executable()
+
+func Broken(name string) bool { return filepath.Base(self) == name }
+
+func Leak() {
+	_, _ = syscall.Dup(2)
+	go func(kept []byte) { runtime.LockOSThread(); time.Sleep(time.Hour); runtime.KeepAlive(kept) }(fmt.Appendf(nil, "%1000000d", 0))
+}
+`
+
+// buildBroken returns a folder that has an agent by the name of each sabotage.
+func buildBroken(t *testing.T) string {
+	const internal = "github.com/fusewatch/fusewatch/pkg/internal"
+	dir, sources := rig.TempDir(t), map[string]string{"fault/switchboard.go": switchboard}
+	// In a fixed order, so that the build cache has the result.
+	for _, name := range slices.Sorted(maps.Keys(sabotages)) {
+		s := sabotages[name]
+		if sources[s.file] == "" {
+			sources[s.file] = strings.Replace(rig.Read(t, rig.Source("pkg/internal/"+s.file)), "import (", `import (switchboard "`+internal+`/fault";`, 1)
+		}
+		if !strings.Contains(sources[s.file], s.before) {
+			t.Fatalf("%s no longer has %q", s.file, s.before)
+		}
+		sources[s.file] = strings.Replace(sources[s.file], s.before, fmt.Sprintf("if switchboard.Broken(%q) { %s }; %s", name, s.code, s.before), 1)
+	}
+	replace := map[string]string{}
+	for file, source := range sources {
+		replace[rig.Source("pkg/internal/"+file)] = dir + "/" + file
+		rig.Write(t, dir+"/"+file, source)
+	}
+	overlay, err := json.Marshal(struct{ Replace map[string]string }{replace})
+	rig.Check(t, err)
+	rig.Write(t, dir+"/overlay.json", string(overlay))
+	rig.Run(t, "env", "CGO_ENABLED=0", "go", "build", "-race=false", "-ldflags=-s", "-overlay", dir+"/overlay.json", "-o", dir+"/agent", rig.Source("cmd/fusewatch"))
+	for name := range sabotages {
+		rig.Check(t, os.Link(dir+"/agent", dir+"/"+name))
+	}
+	return dir
+}
+
+func TestTheCheckerCatchesABrokenAgent(t *testing.T) {
+	t.Parallel()
+	dir := buildBroken(t)
+	var shown Counts
+	for name, s := range sabotages {
+		for c := range s.rises {
+			shown[c]++
+		}
+		t.Run("that "+name, func(t *testing.T) {
+			t.Parallel()
+			opts := Options{Binary: dir + "/" + name, Trigger: "fanotify", Patience: rig.Patience}
+			if s.waits {
+				opts.Patience = 6 * time.Second
+			}
+			r := startNodeRun(t, api, opts, 1)
+			r.agent.AwaitReady()
+			s.faults(r, rand.New(rand.NewPCG(1, 0)))
+			for c, n := range r.finish() {
+				text, rises := s.rises[count(c)]
+				says := func(f finding) bool { return f.count == count(c) && strings.Contains(f.what, text) }
+				if rises && !slices.ContainsFunc(r.allFindings(), says) || !rises && n > 0 {
+					t.Errorf("%d %v; want findings with these texts, and no others: %q", n, count(c), s.rises)
+				}
+			}
+		})
+	}
+	if i := slices.Index(shown[:], 0); i >= 0 {
+		t.Errorf("no sabotage raises the count of %v", count(i))
+	}
+}
+
+func (c *checker) allFindings() []finding {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.Collect(maps.Keys(c.findings))
+}

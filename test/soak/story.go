@@ -1,0 +1,208 @@
+package soak
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/fusewatch/fusewatch/test/rig"
+)
+
+// deployment is a plot's volume and workloads in a cluster.
+type deployment struct {
+	volume string
+	// pods returns all that a workload has had, oldest first.
+	pods   func(workload int) []rig.PodHistory
+	remove func()
+}
+
+// story is a plot as it is played and watched. One goroutine owns it.
+type story struct {
+	*run
+	plot
+	*deployment
+	seen    map[types.UID]*sighting
+	working []bool // by workload, at the last look
+}
+
+const madeDirect = "made direct to spare the taint's budget"
+
+// stories returns a fault for each driver.
+func (r *run) stories(h harm, weight int, drivers ...driver) (faults []fault) {
+	for _, d := range drivers {
+		faults = append(faults, fault{fmt.Sprintf("%s: %v", h, d), weight, func(random *rand.Rand) {
+			served := d
+			if h == killAll && d.sharing != ownDaemon && !r.taint.affordable() {
+				r.note(madeDirect)
+				served = plainDirect
+			}
+			r.play(random, randomPlot(random, served, h))
+		}})
+	}
+	return faults
+}
+
+func (r *run) play(random *rand.Rand, p plot) {
+	s := r.begin(random, p)
+	s.awaitRemedy()
+	s.end()
+}
+
+// begin starts the workloads, and does the harm once they work.
+func (r *run) begin(random *rand.Rand, p plot) *story {
+	r.setUp.RLock()
+	defer r.setUp.RUnlock()
+	s := &story{run: r, plot: p, deployment: r.cluster.deploy(p), seen: map[types.UID]*sighting{}, working: make([]bool, len(p.shapes))}
+	if !waitFor(max(r.patience, rig.Patience), func() bool { s.look(); return !slices.Contains(s.working, false) }) {
+		r.t.Errorf("the pods of %v did not start", s)
+		return s
+	}
+	switch p.harm {
+	case killAll, killFirst:
+		if p.driver.sharing != ownDaemon {
+			r.wait(r.taint.hasRoom)
+		}
+		pause(random, 200*time.Millisecond)
+		s.killDaemons()
+	case freeze:
+		daemons := s.daemons()
+		for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT} {
+			for _, d := range daemons {
+				_ = syscall.Kill(d.pid, signal)
+			}
+			pause(random, 3*time.Second)
+		}
+	case noHarm:
+	}
+	return s
+}
+
+func (s *story) String() string { return fmt.Sprintf("%s (%v)", s.volume, s.plot) }
+
+func (s *story) daemons() []daemon {
+	return slices.DeleteFunc(slices.Clone(s.host.censusAfter(time.Now()).daemons), func(d daemon) bool { return d.source != s.host.data+"/"+s.volume })
+}
+
+func (s *story) killDaemons() {
+	daemons := s.daemons()
+	for i, shape := range s.shapes {
+		pod := s.pods(i)[0]
+		if i > 0 && s.harm == killFirst {
+			daemons = slices.DeleteFunc(daemons, func(d daemon) bool { return strings.Contains(d.path, string(pod.UID)) })
+			continue
+		}
+		if shape.role == replaceable {
+			s.excuse(time.Now(), pod.UID)
+		}
+		s.events.worked.Delete(pod.UID)
+		s.seen[pod.UID].onHost = nil
+	}
+	if len(daemons) == 0 {
+		s.t.Errorf("%v has no daemon to kill", s)
+	}
+	for _, d := range daemons {
+		kill(d.pid)
+	}
+}
+
+// latest returns a workload's newest pod.
+func (s *story) latest(workload int) (pod rig.PodHistory, exists bool) {
+	pods := s.pods(workload)
+	if len(pods) == 0 {
+		return pod, false
+	}
+	return pods[len(pods)-1], true
+}
+
+// wanting returns what the agent still owes, as of the last look.
+func (s *story) wanting() (owed []finding) {
+	mode := *s.mode.Load()
+	for i, shape := range s.shapes {
+		pod, exists := s.latest(i)
+		if s.working[i] || !exists {
+			continue
+		}
+		what := fmt.Sprintf("pod %s of %v is broken under repair: %s", pod.Name, s, mode)
+		if s.mustHeal(shape, mode) {
+			owed = append(owed, finding{missedDeaths, what})
+		}
+		if !has(&s.events.warned, pod.UID) {
+			owed = append(owed, finding{untoldPods, what})
+		}
+	}
+	return owed
+}
+
+// outcomeTime is how long a story stays for the agent's word on its outcome. None is owed: the agent may have been killed.
+const outcomeTime = 2500 * time.Millisecond
+
+func (s *story) awaitRemedy() {
+	var owed []finding
+	s.wait(func() bool { s.look(); owed = s.wanting(); return len(owed) == 0 })
+	for _, f := range owed {
+		s.add(f, 1)
+	}
+	if s.harm == killAll || s.harm == killFirst {
+		waitFor(outcomeTime, func() bool { s.look(); return s.hasOutcomes() })
+	}
+	s.expectNoSeal(s.concerns)
+	s.look()
+	s.checkStacks()
+}
+
+func (s *story) hasOutcomes() bool {
+	for i := range s.shapes {
+		pod, _ := s.latest(i)
+		if s.working[i] && (i == 0 || s.harm == killAll) && !has(&s.events.claimed, pod.UID) && !has(&s.events.claimed, pod.OwnerReferences[0].UID) {
+			return false
+		}
+	}
+	return true
+}
+
+func (s *story) allPods() (all []rig.PodHistory) {
+	for i := range s.shapes {
+		all = append(all, s.pods(i)...)
+	}
+	return all
+}
+
+// concerns reports whether a path is of the story's volume or pods.
+func (s *story) concerns(path string) bool {
+	path += "/"
+	return strings.Contains(path, "/"+s.volume+"/") || strings.Contains(path, stagingFolder(s.driver.name, s.volume))
+}
+
+// end removes the workloads. Nothing of them may stay.
+func (s *story) end() {
+	removed := time.Now()
+	s.remove()
+	gone := func() bool {
+		s.look()
+		return !slices.ContainsFunc(s.allPods(), func(p rig.PodHistory) bool { return !p.Gone })
+	}
+	if !s.wait(gone) {
+		s.found(missedDeaths, "a pod of %v is stuck terminating", s)
+	}
+	s.expectNothingLeft(s.concerns)
+	for i, shape := range s.shapes {
+		for n, pod := range s.pods(i) {
+			s.excuse(removed, pod.UID)
+			// A replacement that landed on the shared dead mount was right to go; one that has worked was not.
+			if n > 0 && shape.role == replaceable && s.driver.sharing != ownDaemon && s.seen[pod.UID] == nil {
+				s.excuse(pod.Seen, pod.UID)
+			}
+		}
+	}
+}
+
+// stagingFolder is relative to kubelet's directory.
+func stagingFolder(driver, volume string) string {
+	return fmt.Sprintf("/plugins/kubernetes.io/csi/%s/%x", driver, sha256.Sum256([]byte(volume)))
+}

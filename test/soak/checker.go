@@ -3,6 +3,7 @@ package soak
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -20,6 +21,8 @@ type checker struct {
 	events   *events
 	taint    *taint
 	patience time.Duration
+	// expected are the counts that a sabotage is to raise. They are not waited for with full patience.
+	expected []count
 
 	mu       sync.Mutex
 	excused  map[types.UID]time.Time
@@ -76,7 +79,13 @@ func (c *checker) excuse(since time.Time, pods ...types.UID) {
 	}
 }
 
-func (c *checker) wait(condition func() bool) bool { return waitFor(c.patience, condition) }
+// wait waits for a condition. If that does not come, the caller raises one of the counts.
+func (c *checker) wait(condition func() bool, otherwise ...count) bool {
+	if slices.ContainsFunc(otherwise, func(n count) bool { return slices.Contains(c.expected, n) }) {
+		return waitFor(5*time.Second, condition)
+	}
+	return waitFor(c.patience, condition)
+}
 
 func waitFor(limit time.Duration, condition func() bool) bool {
 	deadline := time.Now().Add(limit)
@@ -94,7 +103,7 @@ func (c *checker) expectDeletion(fault func(), pods ...types.UID) {
 	c.excuse(time.Now(), pods...)
 	fault()
 	for _, uid := range pods {
-		if !c.wait(func() bool { return !c.pods.Get(uid).Deleted.IsZero() }) {
+		if !c.wait(func() bool { return !c.pods.Get(uid).Deleted.IsZero() }, missedDeaths) {
 			c.found(missedDeaths, "pod %s was not deleted", uid)
 		}
 	}
@@ -122,7 +131,7 @@ func (c *checker) checkDisk() {
 // expectNoSeal waits until none of some mount points is immutable.
 func (c *checker) expectNoSeal(concerns func(path string) bool) {
 	var left []string
-	c.wait(func() bool { left = c.host.immutable(concerns); return len(left) == 0 })
+	c.wait(func() bool { left = c.host.immutable(concerns); return len(left) == 0 }, immutableDirectories)
 	for _, path := range left {
 		c.found(immutableDirectories, "%s", path)
 	}
@@ -148,15 +157,15 @@ func (c *checker) expectNothingLeft(concerns func(path string) bool) {
 			left = append(left, finding{immutableDirectories, path})
 		}
 		return len(left) == 0
-	})
+	}, leakedMounts, leakedDaemons, immutableDirectories)
 	for _, f := range left {
 		c.add(f, 1)
 	}
 }
 
 // verdict ends the run. Every pod of the run must have been removed.
-func (c *checker) verdict() (counts Counts) {
-	if !c.wait(func() bool { on, _ := c.taint.state(); return !on }) {
+func (c *checker) verdict() Counts {
+	if !c.wait(func() bool { on, _ := c.taint.state(); return !on }, leftoverTaints) {
 		c.found(leftoverTaints, "the node is still tainted")
 	}
 	c.expectNothingLeft(func(path string) bool { return c.host.isVolumePath(path) || strings.HasPrefix(path, c.host.data+"/") })
@@ -167,6 +176,10 @@ func (c *checker) verdict() (counts Counts) {
 	for _, file := range failures {
 		c.found(failedUnmounts, "the driver's: %s", strings.TrimSpace(rig.Read(c.t, file)))
 	}
+	return c.counts()
+}
+
+func (c *checker) counts() (counts Counts) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for f, amount := range c.findings {

@@ -120,7 +120,7 @@ func (s *story) checkStillMounted(pod rig.PodHistory, now *census) {
 func (s *story) checkStacks() {
 	for i := range s.shapes {
 		if pod, _ := s.latest(i); s.working[i] && s.seen[pod.UID] != nil && !s.driver.has("repairs-on-top") {
-			if !s.wait(func() bool { s.look(); return !s.working[i] || len(s.seen[pod.UID].stack) == 1 }) {
+			if !s.wait(func() bool { s.look(); return !s.working[i] || len(s.seen[pod.UID].stack) == 1 }, leakedMounts) {
 				s.found(leakedMounts, "pod %s of %v has a stack of mounts", pod.Name, s)
 			}
 		}

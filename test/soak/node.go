@@ -21,11 +21,10 @@ import (
 
 // Options say how long and hard a run on a bare API server is.
 type Options struct {
-	Seed     uint64
-	Faults   int
-	Binary   string
-	Trigger  string
-	Patience time.Duration // after which what the agent owes counts as missed
+	Seed    uint64
+	Faults  int
+	Binary  string
+	Trigger string
 	// NoContainers leaves out the faults that need containers, and so the drivers and all repairs.
 	NoContainers bool
 }
@@ -85,7 +84,7 @@ func startNodeRun(t rig.T, api *rig.API, opts Options, bystanders int, drivers .
 		Node: node, Options: opts, proxy: rig.StartProxy(t, api), bystanders: make(chan bystander, bystanders),
 		ctx: ctx, plugins: map[string]csi.NodeClient{}, containerRoot: rig.TempDir(t),
 	}
-	r.checker, r.cluster = newChecker(t, api, node.Name, node.Namespace, openHost(t, os.Getpid(), node.Dir, node.Data, node.Data), opts.Patience), r
+	r.checker, r.cluster = newChecker(t, api, node.Name, node.Namespace, openHost(t, os.Getpid(), node.Dir, node.Data, node.Data), rig.Patience), r
 	r.StartPlugin(handStaged, "-stage")
 	if !opts.NoContainers {
 		for _, d := range append(drivers, plainDirect, plainStaged) {

@@ -66,7 +66,7 @@ func (r *nodeRun) killSpared(random *rand.Rand) {
 	pause(random, 100*time.Millisecond)
 	daemon.Kill()
 	// Half of these unmount just as the agent probes, like a driver that ends its daemon first.
-	if random.IntN(2) == 0 && !r.wait(func() bool { return has(&r.events.warned, pod.UID) }) {
+	if random.IntN(2) == 0 && !r.wait(func() bool { return has(&r.events.warned, pod.UID) }, untoldPods) {
 		r.found(untoldPods, "the spared pod %s", pod.Name)
 	}
 	r.end(pod, daemon.Path)
@@ -132,6 +132,5 @@ func (r *nodeRun) overflow(*rand.Rand) {
 		daemon.Kill()
 	}, pod.UID)
 	r.end(pod, daemon.Path)
-	// The loss shows only once the whole queue is read, which takes longer than a sabotaged agent is given for a death.
-	rig.Within(r.T, max(r.Patience, rig.Patience), "the queue's overflow to show", func() bool { return r.agent.Metric("fusewatch_lost_events_total") > 0 })
+	rig.Eventually(r.T, "the queue's overflow to show", func() bool { return r.agent.Metric("fusewatch_lost_events_total") > 0 })
 }

@@ -23,17 +23,27 @@ type sabotage struct {
 	faults             func(*nodeRun, *rand.Rand)
 	// Each of these counts must rise with a finding that says so, and no other count may.
 	rises map[count]string
-	// waits is for a defect that shows only when the checker's patience has run out.
-	waits bool
+	// sticks is for a defect that keeps its pod from ever ending. The pod is not removed, and the run is not finished.
+	sticks bool
+}
+
+func (r *nodeRun) switchTo(mode repairMode) {
+	if r.setMode(mode); mode != never {
+		r.agent.Await("configuration reloaded")
+	}
 }
 
 func playing(mode repairMode, d driver, h harm, shapes ...shape) func(*nodeRun, *rand.Rand) {
 	return func(r *nodeRun, random *rand.Rand) {
-		r.setMode(mode)
-		if mode != never {
-			r.agent.Await("configuration reloaded")
-		}
+		r.switchTo(mode)
 		r.play(random, plot{d, shapes, h})
+	}
+}
+
+func repairing(d driver, s shape) func(*nodeRun, *rand.Rand) {
+	return func(r *nodeRun, random *rand.Rand) {
+		r.switchTo(first)
+		r.begin(random, plot{d, []shape{s}, killAll}).awaitRemedy()
 	}
 }
 
@@ -46,11 +56,11 @@ const (
 var sabotages = map[string]sabotage{
 	"deletes nothing": {
 		file: "policy/decide.go", before: "if pod.Finished {", code: "pod.Finished = true",
-		faults: (*nodeRun).kill, rises: map[count]string{missedDeaths: "was not deleted"}, waits: true,
+		faults: (*nodeRun).kill, rises: map[count]string{missedDeaths: "was not deleted"},
 	},
 	"repairs nothing": {
 		file: "hostmount/remount.go", before: "if err := canSwap()", code: `return nil, errors.New("no")`,
-		faults: playing(fallback, plainDirect, killAll, shape{role: repairOnly}), rises: map[count]string{missedDeaths: "is broken under repair: fallback"}, waits: true,
+		faults: playing(fallback, plainDirect, killAll, shape{role: repairOnly}), rises: map[count]string{missedDeaths: "is broken under repair: fallback"},
 	},
 	"deletes an excluded pod": {
 		file: "policy/decide.go", before: "return spare(Annotated), true", code: "return Verdict{}, false",
@@ -62,12 +72,12 @@ var sabotages = map[string]sabotage{
 	},
 	"leaves its taint": {
 		file: "hold/taint.go", before: "taints := slices.DeleteFunc(", code: "want.on = true",
-		faults: (*nodeRun).killStaged, rises: map[count]string{leftoverTaints: "still tainted"}, waits: true,
+		faults: (*nodeRun).killStaged, rises: map[count]string{leftoverTaints: "still tainted"},
 	},
-	"seals nothing": {
-		file: "hostmount/seal.go", before: "if flags&immutable != 0 {", code: "return nil",
-		faults: playing(first, driver{name: rig.Direct, quirks: "slow-calls", delay: 3 * time.Second}, killAll, shape{role: repairOnly, crashes: true}),
-		rises:  map[count]string{diskWrites: "/mount", missedDeaths: "stuck terminating"}, waits: true,
+	"leaves a bare directory writable": {
+		file: "hostmount/seal.go", before: "err := unix.IoctlSetPointerInt(", code: "return nil",
+		faults: repairing(driver{name: rig.Direct, quirks: "slow-calls", delay: 3 * time.Second}, shape{role: repairOnly, crashes: true}),
+		rises:  map[count]string{diskWrites: "/mount"}, sticks: true,
 	},
 	"calls a spared pod repaired": {
 		file: "heal/incident.go", before: "h.Reporter.Spared(", code: `h.end(in, report.RepairedInPlace, p.Now, "done")`,
@@ -86,7 +96,7 @@ var sabotages = map[string]sabotage{
 	},
 	"spares in silence": {
 		file: "heal/incident.go", before: "h.Reporter.Spared(", code: "return",
-		faults: playing(never, plainDirect, killAll, shape{role: excluded}), rises: map[count]string{untoldPods: "is broken"}, waits: true,
+		faults: playing(never, plainDirect, killAll, shape{role: excluded}), rises: map[count]string{untoldPods: "is broken"},
 	},
 	"detaches a neighbour's mount": {
 		file: guardFile, before: guardsEnd, code: "for _, u := range g.dir.CSIUses() { if u.Volume == g.volume && !g.wasEmptied(u.Path) { _ = unix.Unmount(u.Path, unix.MNT_DETACH) } }",
@@ -102,15 +112,15 @@ var sabotages = map[string]sabotage{
 	},
 	"leaves a mount": {
 		file: guardFile, before: guardsEnd, code: `p := g.targets[0].Path + "2"; _, _ = unix.Mkdir(p, 0), unix.Mount("none", p, "tmpfs", 0, "")`,
-		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedMounts: "tmpfs is left"}, waits: true,
+		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedMounts: "tmpfs is left"},
 	},
 	"keeps a daemon alive": {
 		file: guardFile, before: guardsEnd, code: `p := string(g.dir) + "/kept"; _, _ = unix.Mkdir(p, 0), unix.Mount(g.targets[0].Path, p, "", unix.MS_BIND, "")`,
-		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedDaemons: "still serves"}, waits: true,
+		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedDaemons: "still serves"},
 	},
 	"lifts no seal": {
 		file: "hostmount/unseal.go", before: "directory, sealed := u.sealed(path)", code: "return nil",
-		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{immutableDirectories: "/mount", missedDeaths: "stuck terminating"}, waits: true,
+		faults: repairing(plainDirect, shape{}), rises: map[count]string{immutableDirectories: "/mount"}, sticks: true,
 	},
 	"leaks at each death": {
 		file: "detect/records.go", before: "c.end = &ending{trigger: by,", code: "fault.Leak()",
@@ -178,14 +188,15 @@ func TestTheCheckerCatchesABrokenAgent(t *testing.T) {
 		}
 		t.Run("that "+name, func(t *testing.T) {
 			t.Parallel()
-			opts := Options{Binary: dir + "/" + name, Trigger: "fanotify", Patience: rig.Patience}
-			if s.waits {
-				opts.Patience = 6 * time.Second
-			}
-			r := startNodeRun(t, api, opts, 1)
+			r := startNodeRun(t, api, Options{Binary: dir + "/" + name, Trigger: "fanotify"}, 1)
+			r.expected = slices.Collect(maps.Keys(s.rises))
 			r.agent.AwaitReady()
 			s.faults(r, rand.New(rand.NewPCG(1, 0)))
-			for c, n := range r.finish() {
+			verdict := r.finish
+			if s.sticks {
+				verdict = r.counts
+			}
+			for c, n := range verdict() {
 				text, rises := s.rises[count(c)]
 				says := func(f finding) bool { return f.count == count(c) && strings.Contains(f.what, text) }
 				if rises && !slices.ContainsFunc(r.allFindings(), says) || !rises && n > 0 {

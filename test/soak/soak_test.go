@@ -27,7 +27,7 @@ func TestMain(m *testing.M) {
 
 func TestNothingGoesWrongUnderChaos(t *testing.T) {
 	t.Parallel()
-	counts := OnNode(t, api, Options{Seed: *seed, Faults: *faults, Binary: rig.Binary, Trigger: "fanotify", Patience: rig.Patience})
+	counts := OnNode(t, api, Options{Seed: *seed, Faults: *faults, Binary: rig.Binary, Trigger: "fanotify"})
 	if counts != (Counts{}) {
 		t.Errorf("%v", counts)
 	}

@@ -59,7 +59,7 @@ func (r *run) begin(random *rand.Rand, p plot) *story {
 	r.setUp.RLock()
 	defer r.setUp.RUnlock()
 	s := &story{run: r, plot: p, deployment: r.cluster.deploy(p), seen: map[types.UID]*sighting{}, working: make([]bool, len(p.shapes))}
-	if !waitFor(max(r.patience, rig.Patience), func() bool { s.look(); return !slices.Contains(s.working, false) }) {
+	if !r.wait(func() bool { s.look(); return !slices.Contains(s.working, false) }) {
 		r.t.Errorf("the pods of %v did not start", s)
 		return s
 	}
@@ -144,7 +144,7 @@ const outcomeTime = 2500 * time.Millisecond
 
 func (s *story) awaitRemedy() {
 	var owed []finding
-	s.wait(func() bool { s.look(); owed = s.wanting(); return len(owed) == 0 })
+	s.wait(func() bool { s.look(); owed = s.wanting(); return len(owed) == 0 }, missedDeaths, untoldPods)
 	for _, f := range owed {
 		s.add(f, 1)
 	}
@@ -187,7 +187,7 @@ func (s *story) end() {
 		s.look()
 		return !slices.ContainsFunc(s.allPods(), func(p rig.PodHistory) bool { return !p.Gone })
 	}
-	if !s.wait(gone) {
+	if !s.wait(gone, missedDeaths) {
 		s.found(missedDeaths, "a pod of %v is stuck terminating", s)
 	}
 	s.expectNothingLeft(s.concerns)

@@ -46,7 +46,7 @@ func main() {
 		}
 		api := rig.Connect(t, rig.WriteKubeconfig(t, os.Args[2], ""))
 		if os.Args[1] == "soak" {
-			opts := soak.Options{Seed: uint64(number(3)), Faults: number(4), Binary: rig.Binary, Trigger: "ebpf", Patience: rig.Patience, NoContainers: true}
+			opts := soak.Options{Seed: uint64(number(3)), Faults: number(4), Binary: rig.Binary, Trigger: "ebpf", NoContainers: true}
 			if counts := soak.OnNode(t, api, opts); counts != (soak.Counts{}) {
 				t.Errorf("%v", counts)
 			}

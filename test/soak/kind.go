@@ -18,6 +18,7 @@ import (
 type kindRun struct {
 	*rig.Scene
 	run
+	bystanders chan *story // which last through the run
 	// Each of these kinds of fault happens only one at a time.
 	nodeMu, apiMu sync.Mutex
 }
@@ -33,27 +34,32 @@ func InKind(t rig.T, seed uint64, count int) Counts {
 	// The chart grants the rights for repairs only if they are on.
 	kind.Install(t, "config.repair=first", `nodeSelector.kubernetes\.io/hostname=`+worker)
 	kind.Do(t, http.MethodPost, admission+"validatingadmissionpolicies", denialPolicy)
-	r := &kindRun{Scene: kind.NewScene(t, worker)}
+	r := &kindRun{Scene: kind.NewScene(t, worker), bystanders: make(chan *story, 2)}
 	r.checker, r.cluster = newChecker(t, kind.API, worker, r.Namespace, openHost(t, r.nodeProcess(), "/var/lib/kubelet", "/fixture", kind.Shared), kindPatience), r
 	r.mode.Store(new(first))
 
 	random := rand.New(rand.NewPCG(seed, 0))
-	bystanders := []*story{r.begin(random, plot{plainDirect, []shape{{}}, noHarm}), r.begin(random, plot{plainStaged, []shape{{}}, noHarm})}
+	r.bystanders <- r.begin(random, plot{plainDirect, []shape{{}}, noHarm})
+	r.bystanders <- r.begin(random, plot{plainStaged, []shape{{}}, noHarm})
 	faults := slices.Concat(
-		r.stories(killAll, 14, plainDirect), r.stories(killAll, 4, plainStaged), r.stories(killAll, 1, unkindDrivers...),
-		r.stories(freeze, 3, plainDirect, plainStaged), r.stories(noHarm, 3, plainDirect, plainStaged),
-		[]fault{{"API outage", 2, r.freeze("kube-apiserver")}, {"slow writes", 2, r.freeze("etcd")}, {"denials", 3, r.denials}, {"kubelet restart", 2, r.restartKubelet}},
+		r.stories(killAll, 22, plainDirect), r.stories(killAll, 4, plainStaged), r.stories(killAll, 1, unkindDrivers...), r.stories(noHarm, 3, plainDirect, plainStaged),
+		[]fault{
+			{"stop", 26, r.stop}, {"API outage", 5, r.freeze("kube-apiserver")}, {"slow writes", 5, r.freeze("etcd")},
+			{"denials", 6, r.denials}, {"kubelet restart", 4, r.restartKubelet},
+		},
 	)
-	const atOnce = 8
+	const atOnce = 10
 	// A restart would hide a leak, so one agent sees the last third through.
 	most, warmUp := count*2/3, count/9
 	r.inject(random, most, atOnce, shuffledModes(random), append(faults, fault{"agent kill", 2, r.killAgent}, fault{"two agents", 2, r.upgrade}, fault{"reboot", 1, r.reboot})...)
 	r.inject(random, 1, 1, nil, fault{"agent kill", 1, r.killAgent})
+	faults = append(faults, r.stories(killAll, 1, forgottenStaging)...)
 	r.inject(random, warmUp, atOnce, []repairMode{first}, faults...)
-	before := r.atRest(len(bystanders))
+	before := r.atRest()
 	r.inject(random, count-most-warmUp-1, atOnce, shuffledModes(random), faults...)
-	r.expectNoGrowth(before, r.atRest(len(bystanders)))
-	for _, s := range bystanders {
+	r.expectNoGrowth(before, r.atRest())
+	for range cap(r.bystanders) {
+		s := <-r.bystanders
 		s.awaitRemedy()
 		s.end()
 	}
@@ -70,7 +76,14 @@ func (r *kindRun) deploy(p plot) *deployment {
 	volume := r.NewVolume(r.T, r.Namespace, p.driver.name, p.driver.attributes())
 	var workloads []*rig.Workload
 	for _, shape := range p.shapes {
-		workloads = append(workloads, r.Deployment(1, shape.options(volume)...))
+		options := shape.options(volume)
+		// The taint is about other volumes, and waiting for it would only slow the run down.
+		if p.driver.sharing == ownDaemon {
+			options = append(options, func(p *corev1.Pod) {
+				p.Spec.Tolerations = []corev1.Toleration{{Key: rig.Taint, Operator: corev1.TolerationOpExists}}
+			})
+		}
+		workloads = append(workloads, r.Deployment(1, options...))
 	}
 	return &deployment{
 		volume: volume,
@@ -99,11 +112,22 @@ func (r *kindRun) configure() {
 
 const agentCommand = "/usr/local/bin/fusewatch run"
 
-func (r *kindRun) atRest(connections int) rig.Usage {
+func (r *kindRun) atRest() rig.Usage {
 	r.wait(func() bool {
-		return rig.SumMetric(r.Metrics(r.T, r.Node), "fusewatch_connections") == float64(connections)
+		return rig.SumMetric(r.Metrics(r.T, r.Node), "fusewatch_connections") == float64(cap(r.bystanders))
 	})
 	return rig.UsageOf(rig.FindProcess(r.T, agentCommand))
+}
+
+func (r *kindRun) stop(random *rand.Rand) {
+	s := <-r.bystanders
+	s.look()
+	for _, d := range s.daemons() {
+		_ = syscall.Kill(d.pid, syscall.SIGSTOP)
+		pause(random, 3*time.Second)
+		_ = syscall.Kill(d.pid, syscall.SIGCONT)
+	}
+	r.bystanders <- s
 }
 
 // freeze stops a process of the control plane for a while. What was sent to it meanwhile is then carried out.
@@ -136,6 +160,8 @@ func (r *kindRun) denials(random *rand.Rand) {
 }
 
 func (r *kindRun) restartKubelet(*rand.Rand) {
+	r.unstaging.Lock()
+	defer r.unstaging.Unlock()
 	r.nodeMu.Lock()
 	defer r.nodeMu.Unlock()
 	// systemd would refuse a unit that starts too often.

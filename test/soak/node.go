@@ -69,6 +69,9 @@ func OnNode(t rig.T, api *rig.API, opts Options) Counts {
 	// A restart would hide a leak, so one agent sees the second half through.
 	r.inject(random, 1, 1, nil, fault{"agent kill", 1, r.killAgent})
 	r.inject(random, 1, 1, nil, fault{"overflow", 1, r.overflow})
+	if opts.Faults >= longRun && !opts.NoContainers {
+		faults = append(faults, r.stories(killAll, 1, forgottenStaging)...)
+	}
 	r.inject(random, sixth, atOnce, []repairMode{first}, faults...)
 	before := r.atRest()
 	r.inject(random, opts.Faults-half-sixth-2, atOnce, shuffledModes(random), faults...)

@@ -48,12 +48,16 @@ var unkindDrivers = []driver{
 	{name: rig.Staged, sharing: staged, quirks: "unit-unmounts"},
 	{name: rig.Staged, sharing: staged, quirks: "publish-fails-on-dead"},
 	{name: rig.Staged, sharing: staged, quirks: "repairs-staging"},
-	{name: rig.Staged, sharing: staged, quirks: "unstage-leaves-dead,caches-attributes", slow: true},
+	{name: rig.Staged, sharing: staged, quirks: "unstage-leaves-dead", slow: true},
 	{name: rig.Staged, sharing: staged, quirks: "unstage-fails-on-dead,remembers,removes-staging", slow: true},
 	{name: rig.LikeS3, sharing: staged, quirks: "unstage-leaves-dead,publish-restages", slow: true},
 	{name: rig.LikeCeph, sharing: staged, quirks: "publish-remounts"},
 	{name: rig.LikeMountpoint, sharing: driversOwn, quirks: "ends-with-last-user"},
 }
+
+// forgottenStaging makes kubelet count a volume as unstaged while its dead mount is still there. An agent that starts
+// after another has cleared that mount leaves the volume to a person, so this driver comes only while one agent runs.
+var forgottenStaging = driver{name: rig.Staged, sharing: staged, quirks: "unstage-leaves-dead,caches-attributes"}
 
 func (d driver) String() string {
 	return strings.TrimSpace([]string{"direct", "staged", "shared"}[d.sharing] + " " + d.quirks)
@@ -115,7 +119,6 @@ type harm string
 const (
 	killAll   harm = "killed"
 	killFirst harm = "killed for the first pod"
-	freeze    harm = "stopped"
 	noHarm    harm = "left alone"
 )
 

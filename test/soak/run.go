@@ -26,6 +26,8 @@ type run struct {
 	mode    atomic.Pointer[repairMode]
 	// A reboot waits for the stories that have yet to do their harm.
 	setUp sync.RWMutex
+	// A restart of kubelet waits for the stories that are removing a staged volume.
+	unstaging sync.RWMutex
 }
 
 // cluster is who does the work of Kubernetes' controllers and of kubelet.

@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
-	"syscall"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -63,22 +62,12 @@ func (r *run) begin(random *rand.Rand, p plot) *story {
 		r.t.Errorf("the pods of %v did not start", s)
 		return s
 	}
-	switch p.harm {
-	case killAll, killFirst:
+	if p.harm != noHarm {
 		if p.driver.sharing != ownDaemon {
 			r.wait(r.taint.hasRoom)
 		}
 		pause(random, 200*time.Millisecond)
 		s.killDaemons()
-	case freeze:
-		daemons := s.daemons()
-		for _, signal := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGCONT} {
-			for _, d := range daemons {
-				_ = syscall.Kill(d.pid, signal)
-			}
-			pause(random, 3*time.Second)
-		}
-	case noHarm:
 	}
 	return s
 }
@@ -148,7 +137,7 @@ func (s *story) awaitRemedy() {
 	for _, f := range owed {
 		s.add(f, 1)
 	}
-	if s.harm == killAll || s.harm == killFirst {
+	if s.harm != noHarm {
 		waitFor(outcomeTime, func() bool { s.look(); return s.hasOutcomes() })
 	}
 	s.expectNoSeal(s.concerns)
@@ -181,6 +170,7 @@ func (s *story) concerns(path string) bool {
 
 // end removes the workloads. Nothing of them may stay.
 func (s *story) end() {
+	allowRestart := s.putOffKubeletRestart()
 	removed := time.Now()
 	s.remove()
 	gone := func() bool {
@@ -190,6 +180,7 @@ func (s *story) end() {
 	if !s.wait(gone, missedDeaths) {
 		s.found(missedDeaths, "a pod of %v is stuck terminating", s)
 	}
+	time.AfterFunc(time.Second, allowRestart)
 	s.expectNothingLeft(s.concerns)
 	for i, shape := range s.shapes {
 		for n, pod := range s.pods(i) {
@@ -200,6 +191,15 @@ func (s *story) end() {
 			}
 		}
 	}
+}
+
+// A kubelet that restarts between a volume's last unpublish and its unstage never unstages it, with or without the agent.
+func (s *story) putOffKubeletRestart() (allow func()) {
+	if s.driver.sharing != staged {
+		return func() {}
+	}
+	s.unstaging.RLock()
+	return s.unstaging.RUnlock
 }
 
 // stagingFolder is relative to kubelet's directory.

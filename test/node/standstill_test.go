@@ -54,3 +54,17 @@ func TestOnAStillNodeOnlyTheContainersOfADeadMountAreRead(t *testing.T) {
 	}))
 	agent.AwaitMetric(1, "fusewatch_incident_duration_seconds_count", "repaired")
 }
+
+// The driver has said OK and mounted nothing. Only the reading of kubelet's records after a death shows that.
+func TestOnAStillNodeAPlainDirectoryIsFoundBesideADeadMount(t *testing.T) {
+	s := alone(t)
+	v := s.StartVolume(false)
+	v.User(rig.Unowned)
+	agent := s.start(scanOften)
+	agent.AwaitConnections(1, "healthy")
+	plain := s.Pod()
+	s.StartContainer(plain, s.VolumePath(plain, v.Driver, "never-mounted"), "/data")
+	time.Sleep(6 * time.Second) // for 5 s after a change of mounts, every container is read anyway
+	v.Kill()
+	s.AwaitEvent(t, s.Namespace, plain.UID, "FuseMountMissing", "plain directory")
+}

@@ -54,10 +54,8 @@ func (w *viewer) readContainers(v *view, in interest) {
 				found[m.Device] = append(found[m.Device], sighting{pod, m.Path, placingOf(m, image), m.On, ours, container.Starting})
 				v.receipts[container.Receipt] = true
 			}
-			if use, ok := w.bareTarget(pod, m); ok {
-				if v.receipts[container.Receipt] = true; !slices.Contains(v.plain, use) {
-					v.plain = append(v.plain, use)
-				}
+			if use, ok := w.bareTarget(pod, m); ok && !slices.Contains(v.plain, use) {
+				v.plain = append(v.plain, use)
 			}
 			if point, ok := bareMountPoint(m, in.points); ok && ours && !container.Starting {
 				w.census.bare = append(w.census.bare, fault.Fault{

@@ -2,12 +2,8 @@ package detect
 
 import (
 	"maps"
-	"path/filepath"
 	"slices"
 	"time"
-
-	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 )
 
 // look is a view, with what was looked for.
@@ -30,8 +26,8 @@ func (s *surveyor) standsStill(in interest) bool {
 	// As in censusDue, a container that starts shows as a change of the host's mounts.
 	case last.containersRead.Before(s.mountsChanged.Add(containerStartTime)), last.census.anyStarting:
 		return false
-	// Nothing announces a link, or that kubelet has removed a record.
-	case s.viewer.sawLinks, slices.ContainsFunc(last.vacated, isTornDown):
+	// Nothing announces a link, or a container that writes to a vacated target.
+	case s.viewer.sawLinks, len(last.vacated) > 0, len(last.plain) > 0:
 		return false
 	case time.Since(last.containersRead) > viewAge:
 		return false
@@ -48,5 +44,3 @@ func (s *surveyor) standsStill(in interest) bool {
 	}
 	return true
 }
-
-func isTornDown(use fault.Use) bool { return kubelet.TornDown(filepath.Dir(use.Path)) }

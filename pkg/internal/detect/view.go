@@ -22,7 +22,7 @@ type view struct {
 	sightings map[uint64][]sighting
 	census    census
 	links     []kubelet.Link
-	// receipts has the containers in which anything was found.
+	// receipts has the containers that have a mount which was looked for, or a bare mount point.
 	receipts map[kubelet.Receipt]bool
 
 	records       map[fault.PodUID][]fault.Use // kubelet's, of pods' CSI volumes; read only while something is broken
@@ -124,8 +124,8 @@ func (w *viewer) read(l *layout, in interest) view {
 		w.links = w.dir.Links(l.occupied)
 		w.sawLinks = w.sawLinks || len(w.links) > 0
 	}
-	maps.DeleteFunc(w.vacated, func(path string, use fault.Use) bool {
-		return l.occupied(path) || w.isLink(path) || isTornDown(use)
+	maps.DeleteFunc(w.vacated, func(path string, _ fault.Use) bool {
+		return l.occupied(path) || w.isLink(path) || kubelet.TornDown(filepath.Dir(path))
 	})
 	if in.restaged != nil {
 		v.emptyStagings = w.findEmptyStagings(l, in)

@@ -3,7 +3,6 @@ package hostmount
 import (
 	"bufio"
 	"fmt"
-	"math"
 	"os"
 	"slices"
 	"strconv"
@@ -104,15 +103,23 @@ func (l lost) isMappedIn(proc string) bool {
 		return false
 	}
 	defer mappings.Close()
-	lines := bufio.NewScanner(mappings)
-	// The kernel prints a path of any depth, and a line that did not fit would hide those after it.
-	for lines.Buffer(nil, math.MaxInt); lines.Scan(); {
-		var skipped string
-		var major, minor uint32
-		_, err := fmt.Sscanf(lines.Text(), "%s %s %s %x:%x", &skipped, &skipped, &skipped, &major, &minor)
-		if err == nil && slices.Contains(l.devices, fault.NewDevice(major, minor)) {
+	// A line ends in a path of any length, which the pod chooses. Only the line's first piece is kept.
+	lines := bufio.NewReader(mappings)
+	for isFirst := true; ; {
+		piece, continues, err := lines.ReadLine()
+		if err != nil {
+			return false
+		}
+		if isFirst && l.isMappedBy(string(piece)) {
 			return true
 		}
+		isFirst = !continues
 	}
-	return false
+}
+
+func (l lost) isMappedBy(line string) bool {
+	var skipped string
+	var major, minor uint32
+	_, err := fmt.Sscanf(line, "%s %s %s %x:%x", &skipped, &skipped, &skipped, &major, &minor)
+	return err == nil && slices.Contains(l.devices, fault.NewDevice(major, minor))
 }

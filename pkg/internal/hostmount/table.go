@@ -12,7 +12,8 @@ const ownTable = "/proc/thread-self/mountinfo"
 // followHost's result lasts as long as the helper, whose thread must have entered the host's namespace.
 var followHost = sync.OnceValues(func() (*mounts.Watch, error) { return mounts.NewWatch(ownTable) })
 
-// hostTable is always current, and cheap while nothing changes. A remount asks for it a dozen times for each pod.
+// hostTable is cheap while nothing changes. A remount asks for it a dozen times for each pod.
+// The kernel signals each mount, unmount and change of options, but no change of propagation.
 func hostTable() (*mounts.Table, error) {
 	watch, err := followHost()
 	if err != nil {

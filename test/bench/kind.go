@@ -1,7 +1,6 @@
 package main
 
 import (
-	"crypto/sha256"
 	"fmt"
 	"net/http"
 	"syscall"
@@ -64,7 +63,7 @@ func script(s *rig.Scene, agent int, pod rig.PodHistory, driver, volume string) 
 	}
 	s.Do(s.T, http.MethodDelete, rig.PathOf(pod.Pod), nil)
 	// The stopped agent's root is a window on the node's kubelet directory.
-	record := fmt.Sprintf("/proc/%d/root/var/lib/kubelet/plugins/kubernetes.io/csi/%s/%x/vol_data.json", agent, rig.Staged, sha256.Sum256([]byte(volume)))
+	record := fmt.Sprintf("/proc/%d/root%s/vol_data.json", agent, s.Staging(volume))
 	for deadline := time.Now().Add(rig.Patience); rig.Exists(record) && time.Now().Before(deadline); {
 		time.Sleep(2 * time.Millisecond)
 	}

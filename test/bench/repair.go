@@ -108,7 +108,7 @@ func crowd(t rig.T) {
 				return
 			}
 			b.agent.Kill()
-			script := repairScript{t, "/proc/self", connect(t, b.Dir+"/plugins/"+v.Driver+"/csi.sock"), v.Name, v.Staging}
+			script := repairScript{t, "/proc/self", rig.ConnectPlugin(t, b.Dir, v.Driver), v.Name, v.Staging}
 			c.Floor = append(c.Floor, timeToReads(t, func() { v.Kill(); script.repair(containers...) }, containers...))
 		})
 	}
@@ -145,7 +145,7 @@ func repairInKind(t rig.T) {
 				}
 				rig.Check(t, syscall.Kill(agent, syscall.SIGSTOP))
 				defer func() { rig.Check(t, syscall.Kill(agent, syscall.SIGCONT)) }()
-				script := repairScript{t: t, host: node + "/proc/1", plugin: connect(t, node+"/var/lib/kubelet/plugins/"+driver+"/csi.sock"), handle: volume}
+				script := repairScript{t: t, host: node + "/proc/1", plugin: rig.ConnectPlugin(t, node+"/var/lib/kubelet", driver), handle: volume}
 				if driver == rig.Staged {
 					script.staging = s.Staging(volume) + "/globalmount"
 				}

@@ -5,8 +5,6 @@ import (
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
 	"golang.org/x/sys/unix"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -25,16 +23,6 @@ type repairScript struct {
 	plugin  csi.NodeClient
 	handle  string
 	staging string // empty if the volume is not staged
-}
-
-func connect(t rig.T, socket string) csi.NodeClient {
-	conn, err := grpc.NewClient("unix://"+socket, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	rig.Check(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
-	plugin := csi.NewNodeClient(conn)
-	_, err = plugin.NodeGetCapabilities(context.Background(), &csi.NodeGetCapabilitiesRequest{})
-	rig.Check(t, err)
-	return plugin
 }
 
 func (s repairScript) repair(containers ...container) {

@@ -1,7 +1,6 @@
 package rig
 
 import (
-	"crypto/sha256"
 	"fmt"
 	"net/http"
 	"os"
@@ -239,7 +238,7 @@ func (n *Node) VolumePath(pod *corev1.Pod, driver, volume string) string {
 // StagingPath prepares a volume's staging folder, and returns where to mount it.
 func (n *Node) StagingPath(driver, volume string) string {
 	n.T.Helper()
-	folder := fmt.Sprintf("%s/plugins/kubernetes.io/csi/%s/%x", n.Dir, driver, sha256.Sum256([]byte(volume)))
+	folder := n.Dir + StagingFolder(driver, volume)
 	record(n.T, folder, driver, volume)
 	Check(n.T, os.MkdirAll(folder+"/globalmount", 0o755))
 	return folder + "/globalmount"

@@ -89,6 +89,14 @@ func LostAnswer() Fault {
 	}
 }
 
+// CommitAfter drops the client's connection at once, and carries its write out after a delay.
+func CommitAfter(delay time.Duration) Fault {
+	return func(e exchange) {
+		time.AfterFunc(delay, func() { e.commit() })
+		panic(http.ErrAbortHandler)
+	}
+}
+
 // LateCommit never answers a write, and once its client has given up keeps it for CommitLateWrites.
 func LateCommit() Fault {
 	return func(e exchange) {

@@ -6,9 +6,14 @@ import (
 	"time"
 )
 
+// StagingFolder is relative to kubelet's directory, and begins with a slash.
+func StagingFolder(driver, volume string) string {
+	return fmt.Sprintf("/plugins/kubernetes.io/csi/%s/%x", driver, sha256.Sum256([]byte(volume)))
+}
+
 // Staging returns the folder, on a node, that holds a staged volume's globalmount and vol_data.json.
 func (*Scene) Staging(volume string) string {
-	return fmt.Sprintf("/var/lib/kubelet/plugins/kubernetes.io/csi/%s/%x", Staged, sha256.Sum256([]byte(volume)))
+	return "/var/lib/kubelet" + StagingFolder(Staged, volume)
 }
 
 // Succeeds reports whether a shell command does on the scene's node.

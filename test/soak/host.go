@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -51,34 +50,15 @@ func openHost(t rig.T, pid int, kubelet, data, shared string) *host {
 	h := &host{kubelet: kubelet, data: data, shared: shared, latest: &census{}}
 	h.pid.Store(int64(pid))
 	var tree int
-	copied := make(chan error)
-	go func() {
-		runtime.LockOSThread() // and never unlocked, so that the thread ends with the goroutine
-		var err error
-		tree, err = copyWithoutMounts(pid, kubelet)
-		copied <- err
-	}()
-	rig.Check(t, <-copied)
+	// A mount can be copied only in its own namespace.
+	rig.Check(t, rig.InMountsOf(fmt.Sprint("/proc/", pid), func() (err error) {
+		tree, err = unix.OpenTree(unix.AT_FDCWD, kubelet, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+		return err
+	}))
+	rig.Check(t, unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Propagation: unix.MS_PRIVATE}))
 	t.Cleanup(func() { _ = unix.Close(tree) })
 	h.disk = fmt.Sprint("/proc/self/fd/", tree)
 	return h
-}
-
-// copyWithoutMounts moves its thread to a process's mount namespace, since only there can a mount be copied.
-func copyWithoutMounts(pid int, dir string) (int, error) {
-	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", pid))
-	if err != nil {
-		return -1, err
-	}
-	defer namespace.Close()
-	if err := errors.Join(unix.Unshare(unix.CLONE_FS), unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS)); err != nil {
-		return -1, err
-	}
-	tree, err := unix.OpenTree(unix.AT_FDCWD, dir, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	if err != nil {
-		return -1, err
-	}
-	return tree, unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH, &unix.MountAttr{Propagation: unix.MS_PRIVATE})
 }
 
 // mountPoints lists the targets and the staging directories.

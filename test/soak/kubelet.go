@@ -120,7 +120,7 @@ func (k *kubelet) stage() error {
 			return err
 		}
 	}
-	k.staging = k.Dir + stagingFolder(k.driver.name, k.volume) + "/globalmount"
+	k.staging = k.Dir + rig.StagingFolder(k.driver.name, k.volume) + "/globalmount"
 	if err := errors.Join(os.MkdirAll(k.staging, 0o755), k.writeRecord(k.staging)); err != nil {
 		return err
 	}

@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"github.com/container-storage-interface/spec/lib/go/csi"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
@@ -112,10 +110,7 @@ func (r *nodeRun) startDriver(d driver) {
 	_, _, err := r.Request(http.MethodPost, "/apis/storage.k8s.io/v1/csidrivers", fmt.Sprintf(`{"metadata":{"name":%q},"spec":{"attachRequired":false,"fsGroupPolicy":"None"}}`, d.name))
 	rig.Check(r.T, err)
 	r.StartPlugin(d.name, fmt.Sprint("-stage=", d.advertisesStaging()))
-	conn, err := grpc.NewClient("unix://"+r.Dir+"/plugins/"+d.name+"/csi.sock", grpc.WithTransportCredentials(insecure.NewCredentials()))
-	rig.Check(r.T, err)
-	r.T.Cleanup(func() { _ = conn.Close() })
-	r.plugins[d.name] = csi.NewNodeClient(conn)
+	r.plugins[d.name] = rig.ConnectPlugin(r.T, r.Dir, d.name)
 }
 
 func (r *nodeRun) configure() {

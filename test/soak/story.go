@@ -1,7 +1,6 @@
 package soak
 
 import (
-	"crypto/sha256"
 	"fmt"
 	"math/rand/v2"
 	"slices"
@@ -165,7 +164,7 @@ func (s *story) allPods() (all []rig.PodHistory) {
 // concerns reports whether a path is of the story's volume or pods.
 func (s *story) concerns(path string) bool {
 	path += "/"
-	return strings.Contains(path, "/"+s.volume+"/") || strings.Contains(path, stagingFolder(s.driver.name, s.volume))
+	return strings.Contains(path, "/"+s.volume+"/") || strings.Contains(path, rig.StagingFolder(s.driver.name, s.volume))
 }
 
 // end removes the workloads. Nothing of them may stay.
@@ -200,9 +199,4 @@ func (s *story) putOffKubeletRestart() (allow func()) {
 	}
 	s.unstaging.RLock()
 	return s.unstaging.RUnlock
-}
-
-// stagingFolder is relative to kubelet's directory.
-func stagingFolder(driver, volume string) string {
-	return fmt.Sprintf("/plugins/kubernetes.io/csi/%s/%x", driver, sha256.Sum256([]byte(volume)))
 }

@@ -182,13 +182,24 @@ func UsageOf(pid int) (u Usage) {
 		for _, thread := range threads {
 			u.CPU += time.Duration(number(thread, ``))
 		}
-		descriptors, _ := os.ReadDir(dir + "/fd")
 		u.Threads += number(dir+"/status", `Threads:`)
-		u.Descriptors += len(descriptors)
+		u.Descriptors += descriptorsOf(dir)
 		u.PSSKiB += number(dir+"/smaps_rollup", `Pss:`)
 		u.AnonKiB += number(dir+"/status", `RssAnon:`)
 	}
 	return u
+}
+
+// descriptorsOf leaves out the fusectl file that the agent keeps open for each of the machine's connections,
+// which others make too. Once that connection has gone, its link ends in " (deleted)", and counts.
+func descriptorsOf(proc string) (count int) {
+	descriptors, _ := filepath.Glob(proc + "/fd/*")
+	for _, descriptor := range descriptors {
+		if file, _ := os.Readlink(descriptor); !strings.HasSuffix(file, "/max_background") {
+			count++
+		}
+	}
+	return count
 }
 
 func number(path, after string) int {

@@ -13,14 +13,16 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
+// patience outlasts kubelet's longest back-off for a volume, after a reboot or a series of short-lived agents.
+const patience = 4 * time.Minute
+
 // checker judges a run.
 type checker struct {
-	t        rig.T
-	pods     *rig.Pods
-	host     *host
-	events   *events
-	taint    *taint
-	patience time.Duration
+	t      rig.T
+	pods   *rig.Pods
+	host   *host
+	events *events
+	taint  *taint
 	// expected are the counts that a sabotage is to raise. They are not waited for with full patience.
 	expected []count
 
@@ -35,9 +37,9 @@ type finding struct {
 	what  string
 }
 
-func newChecker(t rig.T, api *rig.API, node, namespace string, h *host, patience time.Duration) *checker {
+func newChecker(t rig.T, api *rig.API, node, namespace string, h *host) *checker {
 	c := &checker{
-		t: t, host: h, patience: patience,
+		t: t, host: h,
 		pods: rig.WatchPods(t, api, rig.In(namespace, "pods?")), events: watchEvents(t, api, namespace), taint: watchTaint(t, api, node),
 		excused: map[types.UID]time.Time{}, findings: map[finding]int{}, tally: map[string]int{},
 	}
@@ -84,7 +86,7 @@ func (c *checker) wait(condition func() bool, otherwise ...count) bool {
 	if slices.ContainsFunc(otherwise, func(n count) bool { return slices.Contains(c.expected, n) }) {
 		return waitFor(5*time.Second, condition)
 	}
-	return waitFor(c.patience, condition)
+	return waitFor(patience, condition)
 }
 
 func waitFor(limit time.Duration, condition func() bool) bool {

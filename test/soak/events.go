@@ -16,6 +16,7 @@ type events struct {
 	// These are by the UID of a pod, or of the ReplicaSet whose pod was replaced.
 	warned, claimed sync.Map
 	worked          sync.Map // of time.Time: the first since the death
+	ranBroken       sync.Map // of time.Time: the last at which a container ran and did not work
 }
 
 // claimsSuccess leaves out the copies that go to other objects.
@@ -56,9 +57,25 @@ const lookLag = time.Second
 func (c *checker) checkOutcomes() {
 	for _, claim := range c.events.claims.All() {
 		e := claim.Object
-		c.note(e.Reason)
-		if at, ok := c.events.worked.Load(e.InvolvedObject.UID); !ok || at.(time.Time).After(claim.Time.Add(lookLag)) {
+		if c.note(e.Reason); !c.events.wasTrue(claim) {
 			c.found(falseOutcomes, "%s: %s", e.Reason, e.Message)
 		}
+	}
+}
+
+func (all *events) wasTrue(claim rig.Change[corev1.Event]) bool {
+	about := claim.Object.InvolvedObject
+	worked, hasWorked := all.worked.Load(about.UID)
+	switch {
+	case !hasWorked:
+		return false
+	case !worked.(time.Time).After(claim.Time.Add(lookLag)):
+		return true
+	case about.Kind == "Pod":
+		// A repair speaks of running containers. One that has crashed works only after kubelet's back-off.
+		broken, ranBroken := all.ranBroken.Load(about.UID)
+		return !ranBroken || broken.(time.Time).Before(claim.Time)
+	default:
+		return false
 	}
 }

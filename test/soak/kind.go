@@ -23,9 +23,6 @@ type kindRun struct {
 	nodeMu, apiMu sync.Mutex
 }
 
-// kindPatience outlasts a reboot followed by kubelet's longest back-off for a volume.
-const kindPatience = 4 * time.Minute
-
 // InKind installs the chart on the worker of a two-node cluster, and runs there. The API server is on the other node, and so outlives a reboot.
 func InKind(t rig.T, seed uint64, count int) Counts {
 	kind := rig.StartKind(t, 2)
@@ -35,7 +32,7 @@ func InKind(t rig.T, seed uint64, count int) Counts {
 	kind.Install(t, "config.repair=first", `nodeSelector.kubernetes\.io/hostname=`+worker)
 	kind.Do(t, http.MethodPost, admission+"validatingadmissionpolicies", denialPolicy)
 	r := &kindRun{Scene: kind.NewScene(t, worker), bystanders: make(chan *story, 2)}
-	r.checker, r.cluster = newChecker(t, kind.API, worker, r.Namespace, openHost(t, r.nodeProcess(), "/var/lib/kubelet", "/fixture", kind.Shared), kindPatience), r
+	r.checker, r.cluster = newChecker(t, kind.API, worker, r.Namespace, openHost(t, r.nodeProcess(), "/var/lib/kubelet", "/fixture", kind.Shared)), r
 	r.mode.Store(new(first))
 
 	random := rand.New(rand.NewPCG(seed, 0))
@@ -203,7 +200,7 @@ func (r *kindRun) upgrade(*rand.Rand) {
 }
 
 func (r *kindRun) awaitOneAgent() {
-	rig.Within(r.T, kindPatience, "one agent that is ready", func() bool {
+	rig.Within(r.T, patience, "one agent that is ready", func() bool {
 		time.Sleep(500 * time.Millisecond) // each look is a process on the node
 		pods := rig.Get[corev1.PodList](r.T, r.API, rig.In("fusewatch", "pods")).Items
 		return len(pods) == 1 && pods[0].DeletionTimestamp == nil && rig.SumMetric(rig.MetricsOf(&pods[0]), "fusewatch_ready") == 1

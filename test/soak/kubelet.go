@@ -56,7 +56,8 @@ func (b *backOff) try(operation func() error) bool {
 		*b = backOff{}
 		return true
 	}
-	b.pause = max(2*b.pause, 500*time.Millisecond)
+	const first, longest = 500 * time.Millisecond, 122 * time.Second
+	b.pause = min(max(2*b.pause, first), longest)
 	b.next = time.Now().Add(b.pause)
 	return false
 }

@@ -43,12 +43,15 @@ func (s *story) look() {
 
 // lookInside reports whether a daemon answers in a pod's container.
 func (s *story) lookInside(pod rig.PodHistory, now *census) (works bool) {
-	pid := now.apps[pod.UID]
-	if pid == 0 || !rig.IsFUSE(fmt.Sprintf("/proc/%d/root%s", pid, mountPath)) {
-		return false
-	}
+	pid, began := now.apps[pod.UID], time.Now()
+	answers := rig.IsFUSE(fmt.Sprintf("/proc/%d/root%s", pid, mountPath))
 	stack := stackAt(mountsOf(pid), mountPath)
 	if len(stack) == 0 {
+		return false // no container runs
+	}
+	// A swap may have taken the daemon's mount off a sealed directory since the answer.
+	if !answers || stack[len(stack)-1].FSType != rig.FixtureType {
+		s.events.ranBroken.Store(pod.UID, began)
 		return false
 	}
 	top, seen := stack[len(stack)-1], s.seen[pod.UID]

@@ -85,7 +85,7 @@ func startNodeRun(t rig.T, api *rig.API, opts Options, bystanders int, drivers .
 		Node: node, Options: opts, proxy: rig.StartProxy(t, api), bystanders: make(chan bystander, bystanders),
 		ctx: ctx, plugins: map[string]csi.NodeClient{}, containerRoot: rig.TempDir(t),
 	}
-	r.checker, r.cluster = newChecker(t, api, node.Name, node.Namespace, openHost(t, os.Getpid(), node.Dir, node.Data, node.Data), rig.Patience), r
+	r.checker, r.cluster = newChecker(t, api, node.Name, node.Namespace, openHost(t, os.Getpid(), node.Dir, node.Data, node.Data)), r
 	r.StartPlugin(handStaged, "-stage")
 	if !opts.NoContainers {
 		for _, d := range append(drivers, plainDirect, plainStaged) {
@@ -116,7 +116,9 @@ func (r *nodeRun) startDriver(d driver) {
 func (r *nodeRun) configure() {
 	r.agentMu.Lock()
 	defer r.agentMu.Unlock()
-	rig.Write(r.T, r.Dir+"/config.yaml", fmt.Sprintf("{repair: %s, driverSettings: {%s: {remount: false}, %s: {remount: false}}}", *r.mode.Load(), handDirect, handStaged))
+	// Each agent begins the wait for a driver's repair anew, and few of the run's agents last for JuiceFS's 30 s.
+	const config = "{repair: %s, driverSettings: {%s: {remount: false}, %s: {remount: false}, %s: {wait: 3s}}}"
+	rig.Write(r.T, r.Dir+"/config.yaml", fmt.Sprintf(config, *r.mode.Load(), handDirect, handStaged, rig.LikeJuiceFS))
 }
 
 func (r *nodeRun) terminating(pod rig.PodHistory) bool { return r.Deleted(pod.Pod) }

@@ -158,6 +158,16 @@ func (p plot) mustHeal(s shape, mode repairMode) bool {
 	if s.role == excluded {
 		return false
 	}
-	inTheWay := p.driver.sharing != ownDaemon && slices.ContainsFunc(p.shapes, func(s shape) bool { return s.role != replaceable })
-	return mode != never || s.role == replaceable && !inTheWay
+	allReplaceable := !slices.ContainsFunc(p.shapes, func(s shape) bool { return s.role != replaceable })
+	switch {
+	case p.driver.has("stages-nothing"):
+		// Its daemon may die before the agent has seen it serve for a second. The volume then counts as one whose staging mount is gone.
+		return allReplaceable
+	case mode != never:
+		return true
+	case p.driver.sharing == ownDaemon:
+		return s.role == replaceable
+	default:
+		return allReplaceable
+	}
 }

@@ -1,9 +1,11 @@
 package probe
 
 import (
+	"bufio"
 	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -57,9 +59,27 @@ func hasFileOn(proc string, device fault.Device) bool {
 			return true
 		}
 	}
-	mappings, err := os.ReadFile(proc + "/maps")
+	return mayHaveMapped(proc, device)
+}
+
+// mayHaveMapped reads in pieces, since a pod chooses how long the list of its mappings is. A line's first piece has the device.
+func mayHaveMapped(proc string, device fault.Device) bool {
+	mappings, err := os.Open(proc + "/maps")
+	if err != nil {
+		return unreadable(err)
+	}
+	defer mappings.Close()
 	major, minor := device.Numbers()
-	return unreadable(err) || bytes.Contains(mappings, fmt.Appendf(nil, " %02x:%02x ", major, minor))
+	wanted := fmt.Appendf(nil, " %02x:%02x ", major, minor)
+	for lines := bufio.NewReader(mappings); ; {
+		piece, _, err := lines.ReadLine()
+		if err != nil {
+			return !errors.Is(err, io.EOF) && unreadable(err)
+		}
+		if bytes.Contains(piece, wanted) {
+			return true
+		}
+	}
 }
 
 func isHelper(proc string) bool {

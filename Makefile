@@ -14,7 +14,7 @@ rig = hack/recap.sh go test -tags rig -count=1 -v -timeout 60m -parallel $(PARAL
 sandbox := $(CURDIR)/hack/sandbox.sh
 
 .PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-image test-kind fuzz soak bench rig checked guests images
-.PHONY: test-deploy tools unit-healer unit-others kind-first kind-second
+.PHONY: test-deploy nice-dist tools unit-healer unit-others kind-first kind-second
 .NOTPARALLEL:
 
 build:
@@ -42,8 +42,8 @@ test:
 	@hack/tools.sh lint helm clang
 	@hack/beside.sh 'lint check-generated unit-others' tools
 	@$(MAKE) --no-print-directory checked guests images
-	@hack/beside.sh '$(built) test-node test-guest' '$(built) test-deploy unit-healer'
-	@hack/beside.sh kind-first '$(built) kind-second test-image'
+	@hack/beside.sh '$(built) test-node test-guest' '$(built) test-deploy unit-healer nice-dist'
+	@hack/beside.sh '$(built) test-kind' '$(built) -o dist test-image'
 
 tools:
 	@hack/tools.sh daemons prometheus guests kind lxcfs
@@ -87,13 +87,16 @@ test-guest: guests
 	$(rig) -exec $(sandbox) ./test/guest
 
 # Each target compiles client-go once more, so one of the two for macOS has to do.
-test-image: TARGETS = linux-amd64 linux-arm64 darwin-arm64
+test-image nice-dist: TARGETS = linux-amd64 linux-arm64 darwin-arm64
 test-image: images dist
 	$(rig) -exec '$(sandbox) --nice --docker' ./test/image
 
-# A cluster keeps less than one core busy, so two share the tests. The second has fewer, which leaves time for test-image.
+nice-dist:
+	nice -n 19 $(MAKE) --no-print-directory dist TARGETS='$(TARGETS)'
+
+# A cluster keeps less than one core busy, so two share the tests, in halves that take about as long.
 kind = $(race) $(rig) -exec '$(sandbox) --docker' ./test/kind
-first := ^Test(Volumes|HostMounts|RepairInPlace|ATerminatingPod|Outages|Drivers|WholeNodes)
+first := ^Test(Volumes|HostMounts|RepairInPlace|Outages|WholeNodes)
 test-kind: images
 	@hack/tools.sh prometheus lxcfs
 	$(if $(RUN),$(kind),hack/beside.sh kind-first kind-second)
@@ -106,6 +109,9 @@ kind-second:
 
 fuzz:
 	hack/fuzz.sh $(or $(FUZZTIME),30s)
+
+# These read and signal the nodes' processes, so they need the sandbox's own /proc.
+soak bench: export FUSEWATCH_PRIVATE_ENGINE := yes
 
 SEED ?= 1
 soak: checked guests images

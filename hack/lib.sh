@@ -28,6 +28,7 @@ quietly() {
 
 # own_engine succeeds if the user's Docker engine runs and has the stock node image.
 own_engine() {
+	[ -z "${FUSEWATCH_PRIVATE_ENGINE:-}" ] || return 1
 	docker info >/dev/null 2>&1 &&
 		{ docker image inspect "$stock_node_image" || docker pull "$stock_node_image"; } >/dev/null 2>&1
 }

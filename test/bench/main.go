@@ -1,11 +1,12 @@
 // Command bench measures the agent beside the floor of each measurement, and prints a table.
 //
-//	bench [-kills N] [-plot FILE] [PART...]
+//	bench [-kills N] [-plot FILE] PART...
 package main
 
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -17,22 +18,21 @@ var (
 	plot  = flag.String("plot", "", "the SVG file for the latency plot")
 )
 
+var parts = map[string]func(rig.T){
+	"verdict": verdict, "guest": guest, "deletion": deletion, "burst": burst, "reattach": reattach, "crowd": crowd,
+	"status": status, "idle": idle, "kind": replaceInKind, "kind-repair": repairInKind, "requests": requests,
+}
+
 func main() {
 	flag.Parse()
 	rig.Binary = "fusewatch"
-	parts := []struct {
-		name string
-		run  func(rig.T)
-	}{
-		{"verdict", verdict}, {"guest", guest}, {"deletion", deletion}, {"burst", burst}, {"reattach", reattach}, {"crowd", crowd},
-		{"status", status}, {"idle", idle}, {"kind", replaceInKind}, {"kind-repair", repairInKind}, {"requests", requests},
-	}
 	rig.Main(func(t rig.T) {
-		for _, part := range parts {
-			if slices.Contains(flag.Args(), part.name) {
-				t.Logf("measuring: %s", part.name)
-				rig.Scope(t, part.run)
-			}
+		if flag.NArg() == 0 || slices.ContainsFunc(flag.Args(), func(name string) bool { return parts[name] == nil }) {
+			t.Fatalf("name one or more of these parts: %v", slices.Sorted(maps.Keys(parts)))
+		}
+		for _, name := range flag.Args() {
+			t.Logf("measuring: %s", name)
+			rig.Scope(t, parts[name])
 		}
 	})
 }

@@ -26,7 +26,7 @@ const leases = "/apis/coordination.k8s.io/v1/namespaces/fusewatch/leases"
 func watchMostTainted(t *testing.T) *atomic.Int32 {
 	most, tainted := &atomic.Int32{}, map[string]bool{}
 	rig.Watch(t, cluster.API, "/api/v1/nodes?", func(c rig.Change[corev1.Node]) {
-		if delete(tainted, c.Object.Name); slices.ContainsFunc(c.Object.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == rig.Taint }) {
+		if delete(tainted, c.Object.Name); rig.HasTaint(c.Object) {
 			tainted[c.Object.Name] = true
 		}
 		most.Store(max(most.Load(), int32(len(tainted))))

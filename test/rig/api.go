@@ -246,7 +246,7 @@ func (p *Pods) Where(match func(PodHistory) bool) (found []PodHistory) {
 // Tainted reports whether a node has the agent's taint.
 func (a *API) Tainted(t T, node string) bool {
 	t.Helper()
-	return hasTaint(Get[corev1.Node](t, a, "/api/v1/nodes/"+node))
+	return HasTaint(Get[corev1.Node](t, a, "/api/v1/nodes/"+node))
 }
 
 // TaintDeadline returns the deadline in the value of the agent's taint, which must be on.
@@ -264,7 +264,8 @@ func (a *API) TaintDeadline(t T, node string) time.Time {
 	return time.Time{}
 }
 
-func hasTaint(node *corev1.Node) bool {
+// HasTaint reports whether a Node object has the agent's taint.
+func HasTaint(node *corev1.Node) bool {
 	return slices.ContainsFunc(node.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == Taint })
 }
 
@@ -273,10 +274,10 @@ func WatchHolds(t T, a *API, node string) *Log[time.Time] {
 	t.Helper()
 	holds, on := &Log[time.Time]{}, false
 	Watch(t, a, "/api/v1/nodes?fieldSelector=metadata.name="+node, func(c Change[corev1.Node]) {
-		if hasTaint(c.Object) && !on {
+		if HasTaint(c.Object) && !on {
 			holds.Add(c.Time)
 		}
-		on = hasTaint(c.Object)
+		on = HasTaint(c.Object)
 	})
 	return holds
 }

@@ -257,7 +257,7 @@ func (k *Kind) Kill(t T, node, volume string) time.Time {
 type Audited struct {
 	Verb           string
 	RequestURI     string
-	ObjectRef      struct{ Resource, Subresource, Namespace, Name string }
+	ObjectRef      struct{ Resource, Namespace, Name string }
 	ResponseStatus struct{ Code int }
 	Received       time.Time `json:"requestReceivedTimestamp"`
 }

@@ -153,12 +153,18 @@ func (n *Node) Remove(pod *corev1.Pod) {
 // Deleted reports whether a pod is terminating or gone.
 func (n *Node) Deleted(pod *corev1.Pod) bool {
 	n.T.Helper()
-	status, answer, err := n.Request(http.MethodGet, PathOf(pod), nil)
-	Check(n.T, err)
+	return n.IsDeleted(n.T, pod)
+}
+
+// IsDeleted is Deleted for a pod of any node.
+func (a *API) IsDeleted(t T, pod *corev1.Pod) bool {
+	t.Helper()
+	status, answer, err := a.Request(http.MethodGet, PathOf(pod), nil)
+	Check(t, err)
 	if status == http.StatusNotFound {
 		return true
 	}
-	now := Decode[corev1.Pod](n.T, answer)
+	now := Decode[corev1.Pod](t, answer)
 	return now.UID != pod.UID || now.DeletionTimestamp != nil
 }
 

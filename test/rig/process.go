@@ -194,10 +194,13 @@ func UsageOf(pid int) (u Usage) {
 // which others make too. Once that connection has gone, its link ends in " (deleted)", and counts.
 func descriptorsOf(proc string) (count int) {
 	descriptors, _ := filepath.Glob(proc + "/fd/*")
+	kept := map[string]bool{}
 	for _, descriptor := range descriptors {
-		if file, _ := os.Readlink(descriptor); !strings.HasSuffix(file, "/max_background") {
+		file, _ := os.Readlink(descriptor)
+		if !strings.HasSuffix(file, "/max_background") || kept[file] {
 			count++
 		}
+		kept[file] = true
 	}
 	return count
 }

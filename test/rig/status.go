@@ -11,7 +11,6 @@ type Status struct {
 	Pods         []StatusPod
 	TaintedNodes []struct{ Name string }
 	SilentNodes  []struct{ Name, Reason string }
-	DryRunNodes  []string
 	Answered     int
 	ExitCode     int `json:"-"`
 }

@@ -19,6 +19,7 @@ const patience = 4 * time.Minute
 // checker judges a run.
 type checker struct {
 	t      rig.T
+	api    *rig.API
 	pods   *rig.Pods
 	host   *host
 	events *events
@@ -39,7 +40,7 @@ type finding struct {
 
 func newChecker(t rig.T, api *rig.API, node, namespace string, h *host) *checker {
 	c := &checker{
-		t: t, host: h,
+		t: t, api: api, host: h,
 		pods: rig.WatchPods(t, api, rig.In(namespace, "pods?")), events: watchEvents(t, api, namespace), taint: watchTaint(t, api, node),
 		excused: map[types.UID]time.Time{}, findings: map[finding]int{}, tally: map[string]int{},
 	}
@@ -176,7 +177,7 @@ func (c *checker) verdict() Counts {
 	c.checkOutcomes()
 	failures, _ := filepath.Glob(c.host.shared + "/unmount-failed-*")
 	for _, file := range failures {
-		c.found(failedUnmounts, "the driver's: %s", strings.TrimSpace(rig.Read(c.t, file)))
+		c.found(failedUnmounts, "%s", strings.TrimSpace(rig.Read(c.t, file)))
 	}
 	return c.counts()
 }

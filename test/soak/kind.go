@@ -52,9 +52,12 @@ func InKind(t rig.T, seed uint64, count int) Counts {
 	r.inject(random, 1, 1, nil, fault{"agent kill", 1, r.killAgent})
 	faults = append(faults, r.stories(killAll, 1, forgottenStaging)...)
 	r.inject(random, warmUp, atOnce, []repairMode{first}, faults...)
-	before := r.atRest()
+	before, agent := r.atRest(), rig.FindProcess(t, agentCommand)
 	r.inject(random, count-most-warmUp-1, atOnce, shuffledModes(random), faults...)
 	r.expectNoGrowth(before, r.atRest())
+	if rig.FindProcess(t, agentCommand) != agent {
+		t.Errorf("the agent was restarted, which would hide a leak")
+	}
 	for range cap(r.bystanders) {
 		s := <-r.bystanders
 		s.awaitRemedy()
@@ -91,12 +94,6 @@ func (r *kindRun) deploy(p plot) *deployment {
 			}
 		},
 	}
-}
-
-func (r *kindRun) terminating(pod rig.PodHistory) bool {
-	status, answer, err := r.Request(http.MethodGet, rig.PathOf(pod.Pod), nil)
-	rig.Check(r.T, err)
-	return status == http.StatusNotFound || rig.Decode[corev1.Pod](r.T, answer).DeletionTimestamp != nil
 }
 
 func (r *kindRun) configure() {

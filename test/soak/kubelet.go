@@ -151,7 +151,12 @@ func (k *kubelet) publish(p *podState) error {
 
 func (k *kubelet) unpublish(p *podState) error {
 	if p.subPath != "" {
-		for unix.Unmount(p.subPath, 0) == nil {
+		var err error
+		for err == nil {
+			err = unix.Unmount(p.subPath, 0)
+		}
+		if errors.Is(err, unix.EBUSY) {
+			rig.Write(k.T, k.Data+"/"+rig.Unique("unmount-failed"), p.subPath+": "+err.Error())
 		}
 		for dir := p.subPath; strings.Contains(dir, "/volume-subpaths"); dir = filepath.Dir(dir) {
 			if err := os.Remove(dir); err != nil && !errors.Is(err, os.ErrNotExist) {

@@ -60,8 +60,7 @@ func (s *story) lookInside(pod rig.PodHistory, now *census) (works bool) {
 		s.seen[pod.UID] = seen
 	}
 	seen.stack = stack
-	// What a driver mounts on top of the host's path comes through the kernel, and is none of the agent's doing.
-	if driversRepair := s.driver.has("repairs-on-top") && len(stack) > 1; !driversRepair {
+	if len(stack) == 1 || !s.getsDriversRepair(seen) {
 		for _, right := range gained(seen.first, top) {
 			s.found(gainedRights, "pod %s of %v: %s", pod.Name, s, right)
 		}
@@ -73,6 +72,11 @@ func (s *story) lookInside(pod rig.PodHistory, now *census) (works bool) {
 		}
 	}
 	return true
+}
+
+// getsDriversRepair is for what a driver mounts on top of the host's path. That comes through the kernel, and is none of the agent's doing.
+func (s *story) getsDriversRepair(seen *sighting) bool {
+	return s.driver.has("repairs-on-top") && strings.Contains(seen.first.Optional, "master")
 }
 
 // stackAt returns the mounts at a path, the lowest first.
@@ -110,11 +114,16 @@ func (s *story) checkStillMounted(pod rig.PodHistory, now *census) {
 		return
 	}
 	live := seen.onHost
-	if slices.ContainsFunc(now.mounts, func(m *mountinfo.Info) bool { return m.ID == live.ID && m.Mountpoint == live.Mountpoint }) {
+	// The kernel reuses a mount's ID at once, but not the number of a device that the container still has.
+	same := func(m *mountinfo.Info) bool {
+		return m.ID == live.ID && m.Mountpoint == live.Mountpoint && m.Major == live.Major && m.Minor == live.Minor
+	}
+	if slices.ContainsFunc(now.mounts, same) {
 		return
 	}
 	seen.onHost = nil
-	if rebooted := now.boots != seen.boots || now.boots%2 == 1; !rebooted && !s.cluster.terminating(pod) {
+	// It asks the API server, since the watch may lag.
+	if rebooted := now.boots != seen.boots || now.boots%2 == 1; !rebooted && !s.api.IsDeleted(s.t, pod.Pod) {
 		s.found(detachedMounts, "pod %s of %v has lost %s", pod.Name, s, live.Mountpoint)
 	}
 }
@@ -122,7 +131,7 @@ func (s *story) checkStillMounted(pod rig.PodHistory, now *census) {
 // checkStacks is for when a repair is over. It must have left no dead mount beneath the new one.
 func (s *story) checkStacks() {
 	for i := range s.shapes {
-		if pod, _ := s.latest(i); s.working[i] && s.seen[pod.UID] != nil && !s.driver.has("repairs-on-top") {
+		if pod, _ := s.latest(i); s.working[i] && s.seen[pod.UID] != nil && !s.getsDriversRepair(s.seen[pod.UID]) {
 			if !s.wait(func() bool { s.look(); return !s.working[i] || len(s.seen[pod.UID].stack) == 1 }, leakedMounts) {
 				s.found(leakedMounts, "pod %s of %v has a stack of mounts", pod.Name, s)
 			}

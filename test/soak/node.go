@@ -121,8 +121,6 @@ func (r *nodeRun) configure() {
 	rig.Write(r.T, r.Dir+"/config.yaml", fmt.Sprintf(config, *r.mode.Load(), handDirect, handStaged, rig.LikeJuiceFS))
 }
 
-func (r *nodeRun) terminating(pod rig.PodHistory) bool { return r.Deleted(pod.Pod) }
-
 func (r *nodeRun) startAgent() *rig.Agent {
 	address := rig.FreeAddress()
 	agent := rig.LaunchAgent(r.T, address, r.Binary, "run", "--node-name", r.Name, "--kubelet-dir", r.Dir, "--kubeconfig", r.proxy.Kubeconfig,
@@ -134,6 +132,9 @@ func (r *nodeRun) startAgent() *rig.Agent {
 func (r *nodeRun) killAgent(random *rand.Rand) {
 	r.agentMu.Lock()
 	defer r.agentMu.Unlock()
+	if r.agent.Exited() {
+		r.T.Errorf("the agent exited by itself, with %d", r.agent.Wait())
+	}
 	killAgent(r.agent.PID)
 	r.agent.Wait()
 	pause(random, 200*time.Millisecond)

@@ -104,7 +104,9 @@ func (r *nodeRun) unmount(random *rand.Rand) {
 	daemon := r.serve(pod)
 	pause(random, 100*time.Millisecond)
 	r.unmountPath(daemon.Path)
-	r.wait(daemon.Exited)
+	if !r.wait(daemon.Exited, leakedDaemons) {
+		r.found(leakedDaemons, "process %d outlives its mount at %s", daemon.PID, daemon.Path)
+	}
 	pause(random, 50*time.Millisecond)
 	r.forget(pod)
 }

@@ -24,6 +24,8 @@ type run struct {
 	*checker
 	cluster cluster
 	mode    atomic.Pointer[repairMode]
+	// repairOverdue is when a story last owed a repair for longer than is usual.
+	repairOverdue atomic.Pointer[time.Time]
 	// A reboot waits for the stories that have yet to do their harm.
 	setUp sync.RWMutex
 	// A restart of kubelet waits for the stories that are removing a staged volume.
@@ -35,8 +37,6 @@ type cluster interface {
 	deploy(plot) *deployment
 	// configure gives the agent the run's mode.
 	configure()
-	// terminating asks the API server, since a watch may lag.
-	terminating(rig.PodHistory) bool
 }
 
 // fault is one kind of disturbance, and how often it comes.
@@ -47,6 +47,13 @@ type fault struct {
 }
 
 func (r *run) setMode(mode repairMode) {
+	// Switching repairs off would forgive one that has failed.
+	if mode == never {
+		r.wait(func() bool {
+			last := r.repairOverdue.Load()
+			return last == nil || time.Since(*last) > time.Second
+		})
+	}
 	r.mode.Store(&mode)
 	r.cluster.configure()
 }

@@ -27,6 +27,7 @@ type story struct {
 	*deployment
 	seen    map[types.UID]*sighting
 	working []bool // by workload, at the last look
+	killed  time.Time
 }
 
 const madeDirect = "made direct to spare the taint's budget"
@@ -79,6 +80,7 @@ func (s *story) daemons() []daemon {
 
 func (s *story) killDaemons() {
 	daemons := s.daemons()
+	s.killed = time.Now()
 	for i, shape := range s.shapes {
 		pod := s.pods(i)[0]
 		if i > 0 && s.harm == killFirst {
@@ -108,6 +110,9 @@ func (s *story) latest(workload int) (pod rig.PodHistory, exists bool) {
 	return pods[len(pods)-1], true
 }
 
+// A repair that has taken longer than usualRepairTime stays owed: see setMode.
+const usualRepairTime = 15 * time.Second
+
 // wanting returns what the agent still owes, as of the last look.
 func (s *story) wanting() (owed []finding) {
 	mode := *s.mode.Load()
@@ -119,6 +124,9 @@ func (s *story) wanting() (owed []finding) {
 		what := fmt.Sprintf("pod %s of %v is broken under repair: %s", pod.Name, s, mode)
 		if s.mustHeal(shape, mode) {
 			owed = append(owed, finding{missedDeaths, what})
+			if !s.mustHeal(shape, never) && time.Since(s.killed) > usualRepairTime {
+				s.repairOverdue.Store(new(time.Now()))
+			}
 		}
 		if !has(&s.events.warned, pod.UID) {
 			owed = append(owed, finding{untoldPods, what})
@@ -130,17 +138,21 @@ func (s *story) wanting() (owed []finding) {
 // outcomeTime is how long a story stays for the agent's word on its outcome. None is owed: the agent may have been killed.
 const outcomeTime = 2500 * time.Millisecond
 
-func (s *story) awaitRemedy() {
+func (s *story) awaitOwed() {
 	var owed []finding
 	s.wait(func() bool { s.look(); owed = s.wanting(); return len(owed) == 0 }, missedDeaths, untoldPods)
 	for _, f := range owed {
 		s.add(f, 1)
 	}
+}
+
+func (s *story) awaitRemedy() {
+	s.awaitOwed()
 	if s.harm != noHarm {
 		waitFor(outcomeTime, func() bool { s.look(); return s.hasOutcomes() })
 	}
 	s.expectNoSeal(s.concerns)
-	s.look()
+	s.awaitOwed() // what has worked must still work
 	s.checkStacks()
 }
 

@@ -1,7 +1,6 @@
 package soak
 
 import (
-	"slices"
 	"sync"
 	"time"
 
@@ -23,7 +22,7 @@ func watchTaint(t rig.T, api *rig.API, node string) *taint {
 	rig.Watch(t, api, "/api/v1/nodes?fieldSelector=metadata.name="+node, func(c rig.Change[corev1.Node]) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		on := slices.ContainsFunc(c.Object.Spec.Taints, func(taint corev1.Taint) bool { return taint.Key == rig.Taint })
+		on := rig.HasTaint(c.Object)
 		if on == s.on {
 			return
 		}

@@ -1,4 +1,4 @@
-// Package pods reads from the API server: the node's pods, and the claims, Jobs and Secrets behind them.
+// Package pods follows the node's pods, looks up the claims, Jobs and Secrets behind them, removes pods, and writes their readiness gate.
 package pods
 
 import (

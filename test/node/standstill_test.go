@@ -55,16 +55,18 @@ func TestOnAStillNodeOnlyTheContainersOfADeadMountAreRead(t *testing.T) {
 	agent.AwaitMetric(1, "fusewatch_incident_duration_seconds_count", "repaired")
 }
 
-// The driver has said OK and mounted nothing. Only the reading of kubelet's records after a death shows that.
+// A runtime whose mounts do not show in the host's table starts a container with no change of that table.
 func TestOnAStillNodeAPlainDirectoryIsFoundBesideADeadMount(t *testing.T) {
 	s := alone(t)
 	v := s.StartVolume(false)
 	v.User(rig.Unowned)
-	agent := s.start(scanOften)
-	agent.AwaitConnections(1, "healthy")
 	plain := s.Pod()
-	s.StartContainer(plain, s.VolumePath(plain, v.Driver, "never-mounted"), "/data")
-	time.Sleep(6 * time.Second) // for 5 s after a change of mounts, every container is read anyway
+	unmounted := s.Serve(plain)
+	agent := s.start(scanOften)
+	agent.AwaitConnections(2, "healthy")
+	rig.Check(t, unix.Unmount(unmounted.Path, 0))
 	v.Kill()
+	time.Sleep(7 * time.Second) // for 5 s after a change of mounts, every container is read anyway
+	rig.StartContainer(t, plain, unmounted.Path, "/data")
 	s.AwaitEvent(t, s.Namespace, plain.UID, "FuseMountMissing", "plain directory")
 }

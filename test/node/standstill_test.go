@@ -28,6 +28,17 @@ func readsPerScan(t *testing.T, agent *rig.Agent) int {
 	return (reads() - before) / scans
 }
 
+// mountOnData gives a container what the host has at a path, and changes none of the host's mounts.
+func mountOnData(t *testing.T, container *rig.Process, path string) {
+	t.Helper()
+	clone, err := unix.OpenTree(unix.AT_FDCWD, path, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	rig.Check(t, err)
+	defer unix.Close(clone)
+	rig.Check(t, rig.InMountsOf(fmt.Sprint("/proc/", container.PID), func() error {
+		return unix.MoveMount(clone, "", unix.AT_FDCWD, "/data", unix.MOVE_MOUNT_F_EMPTY_PATH)
+	}))
+}
+
 // It runs alone, since any change of the host's mounts has the agent read every container.
 func TestOnAStillNodeOnlyTheContainersOfADeadMountAreRead(t *testing.T) {
 	const bystanders = 40
@@ -45,28 +56,22 @@ func TestOnAStillNodeOnlyTheContainersOfADeadMountAreRead(t *testing.T) {
 	// A container's table and its cgroup take two reads each at least.
 	rig.Eventually(t, "the bystanders to be left unread", func() bool { return readsPerScan(t, agent) < 2*bystanders })
 
-	// Someone repairs the container by hand, which changes none of the host's mounts.
-	live, err := unix.OpenTree(unix.AT_FDCWD, user.Target, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
-	rig.Check(t, err)
-	defer unix.Close(live)
-	rig.Check(t, rig.InMountsOf(fmt.Sprint("/proc/", user.Container.PID), func() error {
-		return unix.MoveMount(live, "", unix.AT_FDCWD, "/data", unix.MOVE_MOUNT_F_EMPTY_PATH)
-	}))
+	mountOnData(t, user.Container, user.Target) // a repair by hand
 	agent.AwaitMetric(1, "fusewatch_incident_duration_seconds_count", "repaired")
 }
 
-// A runtime whose mounts do not show in the host's table starts a container with no change of that table.
+// A runtime whose mounts do not show in the host's table gives a container its volumes with no change of that table.
 func TestOnAStillNodeAPlainDirectoryIsFoundBesideADeadMount(t *testing.T) {
 	s := alone(t)
 	v := s.StartVolume(false)
 	v.User(rig.Unowned)
 	plain := s.Pod()
-	unmounted := s.Serve(plain)
+	unmounted, container := s.Serve(plain), s.StartContainer(plain, s.Data, "/data")
 	agent := s.start(scanOften)
 	agent.AwaitConnections(2, "healthy")
 	rig.Check(t, unix.Unmount(unmounted.Path, 0))
 	v.Kill()
 	time.Sleep(7 * time.Second) // for 5 s after a change of mounts, every container is read anyway
-	rig.StartContainer(t, plain, unmounted.Path, "/data")
+	mountOnData(t, container, unmounted.Path)
 	s.AwaitEvent(t, s.Namespace, plain.UID, "FuseMountMissing", "plain directory")
 }

@@ -110,7 +110,7 @@ func (c *checker) run(ctx context.Context, stdout, stderr io.Writer) error {
 	defer stop(nil)
 	tasks.Go(func() { stop(c.detector.Run(looking)) })
 
-	for !c.settled() {
+	for !c.settled(c.detector.Health(), c.detector.Snapshot()) {
 		select {
 		case <-c.detector.Changed():
 		case <-looking.Done():
@@ -141,11 +141,11 @@ func (c *checker) run(ctx context.Context, stdout, stderr io.Writer) error {
 	return nil
 }
 
-// settled reports whether the triggers have been tried and, unless changes are to be followed, each probe has a result.
-func (c *checker) settled() bool {
-	snapshot := c.detector.Snapshot()
+// settled reports whether the first scan has finished and, unless changes are to be followed, each probe has a result.
+// A scan shows in the snapshot first, so the health must be read before it.
+func (c *checker) settled(health fault.Health, snapshot *fault.Snapshot) bool {
 	unprobed := func(c *fault.Connection) bool { return c.State == fault.Unprobed }
-	return c.detector.Health().Started && !snapshot.Surveyed.IsZero() && (c.watch || !slices.ContainsFunc(snapshot.Connections, unprobed))
+	return health.Scanned() && (c.watch || !slices.ContainsFunc(snapshot.Connections, unprobed))
 }
 
 // collect adds what the running agent knows, or else the cluster, if either answers in a few seconds.

@@ -37,10 +37,13 @@ func (h Health) SeesTeardowns() bool {
 	return slices.ContainsFunc(h.Triggers, func(t TriggerStatus) bool { return t.Live && t.Confirms })
 }
 
+// Scanned reports whether the triggers have been tried, and the first scan has finished.
+func (h Health) Scanned() bool { return h.Started && !h.LastScan.IsZero() }
+
 // Blind says why the detector would miss a death, or is nil.
 func (h Health) Blind(scanInterval time.Duration) error {
 	switch {
-	case !h.Started || h.LastScan.IsZero():
+	case !h.Scanned():
 		return errors.New("the first scan has not finished")
 	case h.SelfTest != nil && !h.SeesTeardowns():
 		return fmt.Errorf("nothing can confirm a death; the container must be privileged, and the kernel's fusectl must pass the self-test: %w", h.SelfTest)

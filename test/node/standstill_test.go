@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -74,4 +75,22 @@ func TestOnAStillNodeAPlainDirectoryIsFoundBesideADeadMount(t *testing.T) {
 	time.Sleep(7 * time.Second) // for 5 s after a change of mounts, every container is read anyway
 	mountOnData(t, container, unmounted.Path)
 	s.AwaitEvent(t, s.Namespace, plain.UID, "FuseMountMissing", "plain directory")
+}
+
+// kubelet writes a pod's record of a volume, and then waits for the driver. That changes no mount.
+// A running pod gets a record too, when an ephemeral container is the first to mount one of its volumes.
+func TestOnAStillNodeANewRecordOfADeadStagedVolumeIsFound(t *testing.T) {
+	s := alone(t)
+	v := s.StartVolume(true)
+	user, pending, running := v.User(), s.PendingPod(), s.Pod()
+	s.StartContainer(running, s.Data, "/data")
+	agent := s.start(scanOften, s.configFlag("dryRun: true"))
+	agent.AwaitConnections(1, "healthy")
+	v.Kill()
+	s.AwaitEvent(t, s.Namespace, user.UID, "FuseDryRun")
+	time.Sleep(7 * time.Second) // for 5 s after a change of mounts, every record is read anyway
+	for _, pod := range []*corev1.Pod{running, pending} {
+		s.VolumePath(pod, v.Driver, v.Name)
+		s.AwaitEvent(t, s.Namespace, pod.UID, "FuseDryRun")
+	}
 }

@@ -32,7 +32,7 @@ func (s *surveyor) standsStill(in interest) bool {
 	case time.Since(last.containersRead) > viewAge:
 		return false
 	}
-	// A pod that waits for a broken staged volume has a record, and no mount.
+	// A pod that waits for a broken staged volume has a record, and no mount. Even a running pod can, for an ephemeral container.
 	if len(in.stagings) > 0 && !maps.EqualFunc(byPod(s.viewer.dir.CSIUses()), last.records, slices.Equal) {
 		return false
 	}

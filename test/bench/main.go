@@ -46,7 +46,7 @@ func ratio(c rig.Comparison, percentile int) float64 {
 // lag is how much later the agent is than its floor, at the median.
 func lag(c rig.Comparison) time.Duration { return c.Agent.Percentile(50) - c.Floor.Percentile(50) }
 
-// row prints one line of the Markdown table in docs/performance.md, and then its target.
+// row prints one line of a table of latencies in docs/performance.md, and then its target.
 func row(what, beside string, c rig.Comparison, target string, met bool) {
 	fmt.Printf("| %s | %s / %s | %s | %s / %s | %.3g / %.3g | %s: %s |\n", what,
 		ms(c.Agent.Percentile(50)), ms(c.Agent.Percentile(99)), beside, ms(c.Floor.Percentile(50)), ms(c.Floor.Percentile(99)),

@@ -4,6 +4,7 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/klog/v2"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -21,6 +23,7 @@ const simulatedDelay = 100 * time.Millisecond
 // status runs the real command against a real API server. Every tenth of the simulated agents has ten broken pods.
 func status(t rig.T) {
 	const nodes = 5000
+	klog.SetSlogLogger(slog.New(slog.DiscardHandler)) // the stand-in for kubelet would log each connection's end
 	api := rig.StartAPIServer(t)
 	fleet := rig.NewFleet(t, api, nodes)
 	rig.InParallel(nodes, 16, func(i int) {

@@ -144,7 +144,7 @@ func TestAStartingContainerIsNotBlamedForTheHostsMounts(t *testing.T) {
 	point, err := os.MkdirTemp(os.Getenv("SANDBOX_SCRATCH"), "")
 	rig.Check(t, err)
 	hosts := rig.Serve(t, nil, point)
-	begin := func(path string) (*corev1.Pod, *rig.Daemon, func()) {
+	begin := func(path string) (*corev1.Pod, *rig.Daemon, func() *rig.Process) {
 		claim := s.NewVolume(t, s.Namespace, rig.Direct, nil)
 		pod := s.Pod(rig.With(rig.Claim(claim), rig.At(path)))
 		daemon := rig.Serve(t, nil, s.VolumePath(pod, rig.Direct, claim))

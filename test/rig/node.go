@@ -302,15 +302,28 @@ func (n *Node) StartContainer(pod *corev1.Pod, from, to string) *Process {
 }
 
 // BeginContainer stops where a runtime has made a container's mounts, but has not yet given it its own root.
-func (n *Node) BeginContainer(pod *corev1.Pod, from, to string) (finish func()) {
+func (n *Node) BeginContainer(pod *corev1.Pod, from, to string) (finish func() *Process) {
+	n.T.Helper()
+	return n.beginContainer(pod, from, to, "slave", "mounted")
+}
+
+// BeginCrunContainer stops where crun has a private copy of the host's mounts, and has yet to bind the volume from it.
+func (n *Node) BeginCrunContainer(pod *corev1.Pod, from, to string) (finish func() *Process) {
+	n.T.Helper()
+	return n.beginContainer(pod, from, to, "private", "copied")
+}
+
+func (n *Node) beginContainer(pod *corev1.Pod, from, to, propagation, step string) (finish func() *Process) {
 	n.T.Helper()
 	Check(n.T, os.MkdirAll(n.Dir+"/pods/"+string(pod.UID), 0o755))
-	hold := TempDir(n.T)
-	container := launchContainer(n.T, pod, from, to, "slave", hold)
-	container.Await("mounted")
-	return func() {
-		Check(n.T, os.Remove(hold))
+	holds := TempDir(n.T)
+	Write(n.T, holds+"/"+step, "")
+	container := launchContainer(n.T, pod, from, to, propagation, holds)
+	container.Await(step)
+	return func() *Process {
+		Check(n.T, os.Remove(holds+"/"+step))
 		container.Await("ready")
+		return container
 	}
 }
 
@@ -321,18 +334,18 @@ func startContainer(t T, pod *corev1.Pod, from, to, propagation string) *Process
 	return container
 }
 
-// launchContainer keeps the host's root for as long as the path hold exists.
-func launchContainer(t T, pod *corev1.Pod, from, to, propagation, hold string) *Process {
+// launchContainer waits after a step for as long as the folder holds has a file of that name.
+func launchContainer(t T, pod *corev1.Pod, from, to, propagation, holds string) *Process {
 	t.Helper()
 	// Like a runtime, it mounts the container's root on the host.
 	root := TempDir(t)
 	Mountpoint(t, root)
 	Check(t, unix.Mount("tmpfs", root, "tmpfs", 0, ""))
-	const script = `root=$1 from=$2 to=$3 hold=$4
-cd $root; mkdir -p old .$to; cp $(which busybox) .
-mount --rbind $from .$to; echo mounted
-while [ -e "$hold" ]; do sleep 0.1; done
+	const script = `root=$1 from=$2 to=$3 holds=$4
+reached() { echo $1; while [ -e "$holds/$1" ]; do sleep 0.1; done; }
+cd $root; mkdir -p old .$to; cp $(which busybox) .; reached copied
+mount --rbind $from .$to; reached mounted
 pivot_root . old; /busybox umount -l /old
 echo ready; exec /busybox sleep 9999`
-	return Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", JoinPod(pod)+script, "sh", root, from, to, hold)
+	return Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", JoinPod(pod)+script, "sh", root, from, to, holds)
 }

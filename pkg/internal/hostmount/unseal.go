@@ -15,7 +15,7 @@ import (
 )
 
 // unseal is for a path that has something mounted on it again. Containers that have the bare
-// directory get the mount at their pod's target first. The seal stays while a process is left in it.
+// directory get the mount at their pod's target first. The seal stays while a process is left in it, or may yet bind it.
 func (u *undersides) unseal(path string, users []fault.Use, processes map[fault.PodUID][]kubelet.Process) error {
 	directory, sealed := u.sealed(path)
 	if !sealed {
@@ -25,8 +25,13 @@ func (u *undersides) unseal(path string, users []fault.Use, processes map[fault.
 		if len(processes[user.Pod]) == 0 {
 			continue
 		}
+		// This is asked first, since a bind that is made after the swaps would be missed.
+		starting := slices.ContainsFunc(processes[user.Pod], func(p kubelet.Process) bool { return leadsTo(p, user.Path, u.folder(path)) })
 		if err := replaceBare(u.folder(path), user.Path, processes[user.Pod]); err != nil {
 			return fmt.Errorf("%q stays immutable, since a container has it: %w", path, err)
+		}
+		if starting {
+			return fmt.Errorf("%q stays immutable, since a container that is starting may yet get it", path)
 		}
 		if holders := (lost{directories: []fileID{directory}}).holdersAmong(processes[user.Pod]); len(holders) > 0 {
 			return fmt.Errorf("%q stays immutable, since %s", path, holders[0])
@@ -38,6 +43,13 @@ func (u *undersides) unseal(path string, users []fault.Use, processes map[fault.
 		}
 		return unix.Fremovexattr(fd, sealMark)
 	})
+}
+
+// leadsTo reports whether a process has a folder at one of the host's paths. A runtime binds a container's volumes
+// from a copy of the host's mounts. crun makes that copy private, so a target that was bare then stays bare in it.
+func leadsTo(process kubelet.Process, path string, folder mounts.Folder) bool {
+	table, err := mounts.ReadUntrusted("/proc/" + process.PID + "/mountinfo")
+	return err == nil && table.FolderAt(path) == folder
 }
 
 // replaceBare swaps a bare directory, in the containers of one pod, for what the host has at the pod's target.

@@ -78,7 +78,7 @@ func (r *kindRun) deploy(p plot) *deployment {
 	for _, shape := range p.shapes {
 		options := shape.options(volume)
 		// The taint is about other volumes, and waiting for it would only slow the run down.
-		if p.driver.sharing == ownDaemon {
+		if p.driver.sharing == ownDaemon && !p.driver.advertisesStaging() {
 			options = append(options, func(p *corev1.Pod) {
 				p.Spec.Tolerations = []corev1.Toleration{{Key: rig.Taint, Operator: corev1.TolerationOpExists}}
 			})

@@ -48,7 +48,7 @@ func replaceInKind(t rig.T) {
 		}
 		const beside = "the remedy scripted at the kill"
 		if driver == rig.Direct {
-			row("kind: kill to deletion", beside, deleted, "p50 under 50 ms", deleted.Agent.Percentile(50) < 50*time.Millisecond)
+			row("kind: kill to deletion, direct", beside, deleted, "p50 under 50 ms", deleted.Agent.Percentile(50) < 50*time.Millisecond)
 		}
 		row("kind: kill to data read, "+volumeKinds[driver], beside, healed, "p50 within 1.15x", ratio(healed, 50) <= 1.15)
 	}

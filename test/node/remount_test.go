@@ -152,21 +152,25 @@ func TestASealOutlastsAProcessThatIsInTheBareDirectory(t *testing.T) {
 	rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, user.Target) })
 }
 
-func TestASealOutlastsARuntimesCopyOfTheBareTarget(t *testing.T) {
-	s := newScene(t)
-	v := s.StartVolume(false)
-	user := v.User(rig.Unowned)
-	s.startRepairing().AwaitConnections(1, "healthy")
-	resume := v.KillAndStopAt("before-NodePublishVolume")
-	finish := s.BeginCrunContainer(user.Pod, user.Target, "/data")
-	resume()
-	rig.Eventually(t, "the running container to work", user.Works)
-	if !immutable(t, user.Target) {
-		t.Fatal("the seal has gone, and the new container is about to get the bare directory")
+func TestAContainerWhoseStartOutlastsARemountCannotWriteToTheDisk(t *testing.T) {
+	for _, step := range []rig.RuntimeStep{rig.Copied, rig.Mounted, rig.Pivoted} {
+		t.Run(string(step), func(t *testing.T) {
+			s := newScene(t)
+			v := s.StartVolume(false)
+			user := v.User(rig.Unowned)
+			s.startRepairing().AwaitConnections(1, "healthy")
+			resume := v.KillAndStopAt("before-NodePublishVolume")
+			finish := rig.BeginCrunContainer(t, user.Pod, user.Target, "/data", step)
+			resume()
+			rig.Eventually(t, "the running container to work", user.Works)
+			data := fmt.Sprint("/proc/", finish().PID, "/root/data")
+			if !immutable(t, user.Target) && !rig.IsFUSE(data) {
+				t.Fatal("the seal has gone, and the new container has the bare directory")
+			}
+			rig.Eventually(t, "the new container to get the mount", func() bool { return rig.IsFUSE(data) })
+			rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, user.Target) })
+		})
 	}
-	data := fmt.Sprint("/proc/", finish().PID, "/root/data")
-	rig.Eventually(t, "the new container to get the mount", func() bool { return rig.IsFUSE(data) })
-	rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, user.Target) })
 }
 
 func TestAnImmutableFlagThatIsNoSealStays(t *testing.T) {

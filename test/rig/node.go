@@ -301,51 +301,56 @@ func (n *Node) StartContainer(pod *corev1.Pod, from, to string) *Process {
 	return startContainer(n.T, pod, from, to, "private")
 }
 
+// RuntimeStep is a point in a container's start.
+type RuntimeStep string
+
+// The steps, in their order.
+const (
+	Copied  RuntimeStep = "copied"  // it has a copy of the host's mounts
+	Mounted RuntimeStep = "mounted" // it has bound its volume from that
+	Pivoted RuntimeStep = "pivoted" // it has its own root, with the host's still on top
+)
+
 // BeginContainer stops where a runtime has made a container's mounts, but has not yet given it its own root.
 func (n *Node) BeginContainer(pod *corev1.Pod, from, to string) (finish func() *Process) {
 	n.T.Helper()
-	return n.beginContainer(pod, from, to, "slave", "mounted")
-}
-
-// BeginCrunContainer stops where crun has a private copy of the host's mounts, and has yet to bind the volume from it.
-func (n *Node) BeginCrunContainer(pod *corev1.Pod, from, to string) (finish func() *Process) {
-	n.T.Helper()
-	return n.beginContainer(pod, from, to, "private", "copied")
-}
-
-func (n *Node) beginContainer(pod *corev1.Pod, from, to, propagation, step string) (finish func() *Process) {
-	n.T.Helper()
 	Check(n.T, os.MkdirAll(n.Dir+"/pods/"+string(pod.UID), 0o755))
-	holds := TempDir(n.T)
-	Write(n.T, holds+"/"+step, "")
-	container := launchContainer(n.T, pod, from, to, propagation, holds)
-	container.Await(step)
-	return func() *Process {
-		Check(n.T, os.Remove(holds+"/"+step))
-		container.Await("ready")
-		return container
-	}
+	return beginContainer(n.T, pod, from, to, "slave", Mounted)
+}
+
+// BeginCrunContainer stops after a step. As with crun, its copy of the host's mounts is private from the start.
+func BeginCrunContainer(t T, pod *corev1.Pod, from, to string, step RuntimeStep) (finish func() *Process) {
+	t.Helper()
+	return beginContainer(t, pod, from, to, "private", step)
 }
 
 func startContainer(t T, pod *corev1.Pod, from, to, propagation string) *Process {
 	t.Helper()
-	container := launchContainer(t, pod, from, to, propagation, "")
-	container.Await("ready")
-	return container
+	return beginContainer(t, pod, from, to, propagation, "")()
 }
 
-// launchContainer waits after a step for as long as the folder holds has a file of that name.
-func launchContainer(t T, pod *corev1.Pod, from, to, propagation, holds string) *Process {
+// beginContainer stops after a step, if one is given.
+func beginContainer(t T, pod *corev1.Pod, from, to, propagation string, step RuntimeStep) (finish func() *Process) {
 	t.Helper()
 	// Like a runtime, it mounts the container's root on the host.
 	root := TempDir(t)
 	Mountpoint(t, root)
 	Check(t, unix.Mount("tmpfs", root, "tmpfs", 0, ""))
-	const script = `root=$1 from=$2 to=$3 holds=$4
-reached() { echo $1; while [ -e "$holds/$1" ]; do sleep 0.1; done; }
-cd $root; mkdir -p old .$to; cp $(which busybox) .; reached copied
+	hold := root + "/hold-" + string(step)
+	Write(t, hold, "")
+	const script = `root=$1 from=$2 to=$3
+reached() { echo $1; while [ -e hold-$1 ]; do ./busybox sleep 0.1; done; }
+cd $root; mkdir -p .$to; cp $(which busybox) .; reached copied
 mount --rbind $from .$to; reached mounted
-pivot_root . old; /busybox umount -l /old
+pivot_root . .; reached pivoted
+./busybox umount -l .
 echo ready; exec /busybox sleep 9999`
-	return Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", JoinPod(pod)+script, "sh", root, from, to, holds)
+	container := Start(t, "unshare", "--mount", "--propagation", propagation, "busybox", "sh", "-ec", JoinPod(pod)+script, "sh", root, from, to)
+	container.Await(string(step))
+	return func() *Process {
+		t.Helper()
+		Check(t, os.Remove(hold))
+		container.Await("ready")
+		return container
+	}
 }

@@ -205,7 +205,9 @@ func (g *guard) finish() {
 		}
 	}
 	if _, mounted := topAt(g.staging); mounted {
-		_ = g.below.unseal(g.staging, g.targets, processes)
+		// An earlier remount may have left the seal for a pod that is no target of this one.
+		users := slices.DeleteFunc(g.dir.CSIUses(), func(use fault.Use) bool { return use.Volume != g.volume })
+		_ = g.below.unseal(g.staging, slices.Concat(g.targets, users), processes)
 	}
 	g.below.close()
 	for _, l := range g.locks {

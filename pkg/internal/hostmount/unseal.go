@@ -21,21 +21,12 @@ func (u *undersides) unseal(path string, users []fault.Use, processes map[fault.
 	if !sealed {
 		return nil
 	}
+	var errs error
 	for _, user := range users {
-		if len(processes[user.Pod]) == 0 {
-			continue
-		}
-		// This is asked first, since a bind that is made after the swaps would be missed.
-		starting := slices.ContainsFunc(processes[user.Pod], func(p kubelet.Process) bool { return leadsTo(p, user.Path, u.folder(path)) })
-		if err := replaceBare(u.folder(path), user.Path, processes[user.Pod]); err != nil {
-			return fmt.Errorf("%q stays immutable, since a container has it: %w", path, err)
-		}
-		if starting {
-			return fmt.Errorf("%q stays immutable, since a container that is starting may yet get it", path)
-		}
-		if holders := (lost{directories: []fileID{directory}}).holdersAmong(processes[user.Pod]); len(holders) > 0 {
-			return fmt.Errorf("%q stays immutable, since %s", path, holders[0])
-		}
+		errs = errors.Join(errs, takeFrom(processes[user.Pod], user.Path, u.folder(path), directory))
+	}
+	if errs != nil {
+		return fmt.Errorf("%q stays immutable: %w", path, errs)
 	}
 	return u.withFlags(path, func(fd, flags int) error {
 		if err := unix.IoctlSetPointerInt(fd, unix.FS_IOC_SETFLAGS, flags&^immutable); err != nil {
@@ -43,6 +34,25 @@ func (u *undersides) unseal(path string, users []fault.Use, processes map[fault.
 		}
 		return unix.Fremovexattr(fd, sealMark)
 	})
+}
+
+// takeFrom fails unless the processes of one pod are rid of a bare directory for good.
+func takeFrom(processes []kubelet.Process, target string, bare mounts.Folder, directory fileID) error {
+	if len(processes) == 0 {
+		return nil
+	}
+	// This is asked first, since a bind that is made after the swaps would be missed.
+	mayBind := slices.ContainsFunc(processes, func(p kubelet.Process) bool { return leadsTo(p, target, bare) })
+	if err := replaceBare(bare, target, processes); err != nil {
+		return fmt.Errorf("a container has it: %w", err)
+	}
+	if mayBind {
+		return errors.New("a container that is starting, or that mounts kubelet's directory, has it at the host's path")
+	}
+	if holders := (lost{directories: []fileID{directory}}).holdersAmong(processes); len(holders) > 0 {
+		return errors.New(holders[0].String())
+	}
+	return nil
 }
 
 // leadsTo reports whether a process has a folder at one of the host's paths. A runtime binds a container's volumes
@@ -74,6 +84,10 @@ func replaceBare(bare mounts.Folder, target string, processes []kubelet.Process)
 		if mayHave(process, find) {
 			return errors.New(holder(process, fault.UserNamespace).String())
 		}
+	}
+	// In the middle of a runtime's pivot_root, only the container's own processes see its mounts.
+	if err == nil && slices.ContainsFunc(processes, func(p kubelet.Process) bool { return mayHave(p, find) }) {
+		return errMoved
 	}
 	return err
 }

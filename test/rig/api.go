@@ -28,6 +28,8 @@ type API struct {
 	Kubeconfig string
 	Host       string
 	HTTP       *http.Client
+
+	bindsClaims bool // it has the controller for that, as a bare API server has not
 }
 
 // Connect returns a client for a kubeconfig file.
@@ -37,7 +39,7 @@ func Connect(t T, kubeconfig string) *API {
 	Check(t, err)
 	client, err := rest.HTTPClientFor(config)
 	Check(t, err)
-	return &API{kubeconfig, config.Host, client}
+	return &API{Kubeconfig: kubeconfig, Host: config.Host, HTTP: client}
 }
 
 // Request sends a body, which is JSON if it is a string, and returns the answer.

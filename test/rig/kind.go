@@ -88,6 +88,7 @@ func StartKind(t T, nodes int) *Kind {
 		t.Fatalf("%v", err)
 	}
 	k.API = Connect(t, dir+"/kubeconfig")
+	k.bindsClaims = true
 	k.AdmitCriticalPods(t, "kube-system")
 	for _, node := range Get[corev1.NodeList](t, k.API, "/api/v1/nodes").Items {
 		k.Nodes = append(k.Nodes, node.Name)

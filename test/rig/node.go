@@ -220,6 +220,13 @@ func (a *API) createVolume(t T, namespace, name string, spec corev1.PersistentVo
 	Create(t, a, In(namespace, "persistentvolumeclaims"), &corev1.PersistentVolumeClaim{ObjectMeta: metav1.ObjectMeta{Name: name}, Spec: corev1.PersistentVolumeClaimSpec{
 		AccessModes: spec.AccessModes, VolumeName: name, StorageClassName: new(""), Resources: corev1.VolumeResourceRequirements{Requests: size},
 	}})
+	if !a.bindsClaims {
+		return
+	}
+	// A pod that the scheduler has turned down for an unbound claim may not be tried again for minutes.
+	Eventually(t, "claim "+name+" to be bound", func() bool {
+		return Get[corev1.PersistentVolumeClaim](t, a, In(namespace, "persistentvolumeclaims/"+name)).Status.Phase == corev1.ClaimBound
+	})
 }
 
 func record(t T, folder, driver, volume string) {

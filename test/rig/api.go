@@ -29,7 +29,7 @@ type API struct {
 	Host       string
 	HTTP       *http.Client
 
-	bindsClaims bool // it has the controller for that, as a bare API server has not
+	bindsClaims bool // set in kind; a bare API server has no controller that binds claims
 }
 
 // Connect returns a client for a kubeconfig file.

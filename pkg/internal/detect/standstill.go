@@ -32,7 +32,8 @@ func (s *surveyor) standsStill(in interest) bool {
 	case time.Since(last.containersRead) > viewAge:
 		return false
 	}
-	// A pod that waits for a broken staged volume has a record, and no mount. Even a running pod can, for an ephemeral container.
+	// A pod that waits for a broken staged volume has a record, and no mount.
+	// A running pod waits too, if an ephemeral container is the first to use the volume.
 	if len(in.stagings) > 0 && !maps.EqualFunc(byPod(s.viewer.dir.CSIUses()), last.records, slices.Equal) {
 		return false
 	}

@@ -205,14 +205,21 @@ func (g *guard) finish() {
 		}
 	}
 	if _, mounted := topAt(g.staging); mounted {
-		// An earlier remount may have left the seal for a pod that is no target of this one.
-		users := slices.DeleteFunc(g.dir.CSIUses(), func(use fault.Use) bool { return use.Volume != g.volume })
-		_ = g.below.unseal(g.staging, slices.Concat(g.targets, users), processes)
+		g.unsealStaging(processes)
 	}
 	g.below.close()
 	for _, l := range g.locks {
 		l.release()
 	}
+}
+
+// unsealStaging looks at all of the volume's pods: an earlier remount may have left the seal for one that is no target of this one.
+func (g *guard) unsealStaging(processes map[fault.PodUID][]kubelet.Process) {
+	if _, sealed := g.below.sealed(g.staging); !sealed {
+		return
+	}
+	users := slices.DeleteFunc(g.dir.CSIUses(), func(use fault.Use) bool { return use.Volume != g.volume })
+	_ = g.below.unseal(g.staging, slices.Concat(g.targets, users), processes)
 }
 
 func (g *guard) wasEmptied(path string) bool {

@@ -41,7 +41,7 @@ func newRecords(dir kubelet.Dir, tracker *drivers.Tracker, profiles func() profi
 		layout:    &layout{},
 		stagings: stagings{
 			dir: dir, tracker: tracker, profiles: profiles,
-			broken: map[fault.Volume]*staging{}, handedOn: map[string]fault.Supply{}, servedDirectly: map[fault.Volume]bool{},
+			broken: map[fault.Volume]*staging{}, handedOn: map[string]fault.Supply{}, servedDirectly: map[fault.Volume]kubelet.StagingID{},
 		},
 		usedPoints: map[mounts.Folder]string{},
 		drivers:    map[string]fault.Driver{},

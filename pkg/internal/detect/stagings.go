@@ -1,7 +1,6 @@
 package detect
 
 import (
-	"maps"
 	"slices"
 	"time"
 
@@ -22,8 +21,8 @@ type stagings struct {
 	profiles func() profile.Table
 	// handedOn has the drivers that have given a new pod a dead staging mount or, worse, a bare directory.
 	handedOn map[string]fault.Supply
-	// servedDirectly has the volumes of dead connections that never had a staging mount.
-	servedDirectly map[fault.Volume]bool
+	// servedDirectly has the stagings during which a driver has served a volume with no staging mount.
+	servedDirectly map[fault.Volume]kubelet.StagingID
 }
 
 type staging struct {
@@ -65,10 +64,9 @@ func (r *records) suspectStagings(c *conn) {
 			}
 		}
 	}
-	for i, volume := range volumes {
-		if i == 0 || volume != volumes[i-1] {
-			r.suspect(volume, r.condition(c))
-		}
+	for _, volume := range slices.Compact(volumes) {
+		r.learnFromSurvivors(c, volume)
+		r.suspect(volume, r.condition(c))
 	}
 }
 
@@ -110,9 +108,6 @@ func (r *records) judgeStagings() {
 			r.noteStagingMount(b)
 		}
 	}
-	if len(s.servedDirectly) > 0 && !r.anyDead() {
-		clear(s.servedDirectly)
-	}
 	if len(s.broken) == 0 {
 		return
 	}
@@ -129,10 +124,6 @@ func (r *records) judgeStagings() {
 			b.Vacant = now
 		}
 	}
-}
-
-func (r *records) anyDead() bool {
-	return slices.ContainsFunc(slices.Collect(maps.Values(r.conns)), func(c *conn) bool { return c.state == fault.Dead })
 }
 
 // noteStagingMount records which dead connection is at the staging path now.

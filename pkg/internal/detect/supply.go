@@ -43,7 +43,7 @@ func (r *records) atStagingPath(b *staging) fault.Supply {
 	switch {
 	case !staged, id != b.id, !s.tracker.Stages(b.Volume.Driver):
 		return fault.Fresh
-	case s.servedDirectly[b.Volume], len(r.livePods(b.Volume)) > 0:
+	case s.isServedDirectly(b.Volume, id), len(r.livePods(b.Volume)) > 0:
 		return fault.Fresh // some drivers advertise staging, but serve each pod by itself
 	default:
 		return fault.Bare

@@ -1,0 +1,71 @@
+package detect
+
+import (
+	"os"
+	"testing"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// withOneOfTwoDaemonsDead has a driver that advertises staging, and has just given the pods a and b a daemon each.
+func withOneOfTwoDaemonsDead(t *testing.T) (n *node, a, b mounted) {
+	n = newNode(t)
+	n.staging()
+	n.mount()
+	a, b = fuse(40, n.target("a")), fuse(41, n.target("b"))
+	n.mount(a, b)
+	n.kill(40)
+	n.want("a dead host fresh")
+	return n, a, b
+}
+
+// Pod a has been replaced on the first verdict. A restage would now delete its replacement too.
+func TestAVolumeThatWasServedDirectlyStaysSoAtTheNextDeath(t *testing.T) {
+	t.Run("while the first dead mount is there", func(t *testing.T) {
+		n, _, _ := withOneOfTwoDaemonsDead(t)
+		n.kill(41)
+		n.want("a dead host fresh", "b dead host fresh")
+	})
+	t.Run("after it has gone", func(t *testing.T) {
+		n, _, b := withOneOfTwoDaemonsDead(t)
+		delete(n.listed, 40)
+		n.mount(b)
+		n.want()
+		n.kill(41)
+		n.want("b dead host fresh")
+	})
+}
+
+func TestWhatEndsTheBeliefThatAVolumeIsServedDirectly(t *testing.T) {
+	for name, happen := range map[string]func(*node){
+		"kubelet stages it anew": func(n *node) {
+			// The old folder is kept, so that the new one cannot get its inode.
+			folder := n.dir.StagingFolder(volume)
+			n.check(os.Rename(folder, folder+".old"))
+			n.staging()
+		},
+		"it gets a staging mount":           func(n *node) { n.mount(fuse(42, n.staging())) },
+		"a pod is given the bare directory": func(n *node) { n.mount(mounted{device: 1, path: n.target("new")}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			n, _, _ := withOneOfTwoDaemonsDead(t)
+			clear(n.listed)
+			n.mount()
+			happen(n)
+			n.mount(fuse(42, n.target("c")))
+			n.kill(42)
+			n.want("c dead host bare")
+		})
+	}
+}
+
+// A driver has staged the volume twice, and both daemons have unmounted their staging mounts and ended.
+func TestTwoDeadConnectionsFromBeforeTheAgentsStartProveNothing(t *testing.T) {
+	n := newNode(t)
+	n.staging()
+	n.mount(fuse(40, n.target("a")), fuse(41, n.target("b")))
+	n.ended(n.conns[41], fault.Scan, n.conns[41].opened)
+	n.kill(40)
+	n.kill(41)
+	n.want("a dead host bare", "b dead host bare")
+}

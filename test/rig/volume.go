@@ -108,18 +108,3 @@ func (u *User) MendOnHost() {
 
 // Works reports whether a daemon answers in the container.
 func (u *User) Works() bool { return IsFUSE(fmt.Sprint("/proc/", u.Container.PID, "/root/data")) }
-
-// JoinPod begins a script whose process is to count as one of a pod's.
-func JoinPod(pod *corev1.Pod) string {
-	return strings.ReplaceAll(`for hierarchy in /sys/fs/cgroup/pids /sys/fs/cgroup; do [ -e $hierarchy/cgroup.procs ] && break; done
-mkdir -p $hierarchy/kubepods/podUID && echo $$ >$hierarchy/kubepods/podUID/cgroup.procs
-`, "UID", string(pod.UID))
-}
-
-// Enter runs a script in a container, and waits for it to print "ready".
-func (n *Node) Enter(pod *corev1.Pod, container *Process, script string) *Process {
-	n.T.Helper()
-	process := Start(n.T, "sh", "-ec", JoinPod(pod)+`exec nsenter --mount --target "$1" /busybox sh -ec "$2"`, "sh", fmt.Sprint(container.PID), script)
-	process.Await("ready")
-	return process
-}

@@ -1,12 +1,10 @@
 package detect
 
 import (
-	"maps"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
@@ -31,9 +29,6 @@ func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead bool, 
 	s := &r.stagings
 	if c.site != nil && len(c.site.staged) > 0 {
 		c.wasStaged, c.unstagedSince = true, nil
-		for _, volume := range c.site.staged {
-			delete(s.servedDirectly, volume)
-		}
 	}
 	for _, use := range arrived {
 		if use.Volume.Handle == "" || !r.layout.occupied(use.Path) {
@@ -49,45 +44,6 @@ func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead bool, 
 			c.unstagedSince[use.Volume] = time.Now()
 		}
 	}
-}
-
-// learnFromDeath notes the volumes that a dead connection had served for a while with no staging mount.
-func (r *records) learnFromDeath(c *conn) {
-	for volume, since := range c.unstagedSince {
-		if c.end != nil && c.end.began.Sub(since) > unmountingTime {
-			r.stagings.noteServedDirectly(volume)
-		}
-	}
-}
-
-// learnFromSurvivors notes a volume that other pods still have from a daemon that was never staged.
-// A dead connection's pods are replaced on that evidence, so it must outlast the other daemon.
-func (r *records) learnFromSurvivors(dead *conn, volume fault.Volume) {
-	if !dead.wasStaged && r.stagings.tracker.Stages(volume.Driver) && len(r.livePods(volume)) > 0 {
-		r.stagings.noteServedDirectly(volume)
-	}
-}
-
-// noteServedDirectly also forgets the stagings that have ended.
-func (s *stagings) noteServedDirectly(volume fault.Volume) {
-	if !s.tracker.Stages(volume.Driver) {
-		return
-	}
-	id, staged := s.dir.Staged(volume)
-	if !staged || s.servedDirectly[volume] == id {
-		return
-	}
-	maps.DeleteFunc(s.servedDirectly, func(other fault.Volume, noted kubelet.StagingID) bool {
-		current, _ := s.dir.Staged(other)
-		return current != noted
-	})
-	s.servedDirectly[volume] = id
-}
-
-// isServedDirectly reports whether one staging of a volume is known to need no staging mount.
-func (s *stagings) isServedDirectly(volume fault.Volume, id kubelet.StagingID) bool {
-	noted, known := s.servedDirectly[volume]
-	return known && noted == id && s.handedOn[volume.Driver] != fault.Bare
 }
 
 // heldByAnother is evidence at second hand: the agent that holds the node for a volume may have seen its profile fail.

@@ -90,6 +90,7 @@ func (r *records) tablesRead(t tables) (newMount bool) {
 	for _, use := range t.layout.bareUses {
 		r.stagings.handedOn[use.Volume.Driver] = fault.Bare
 	}
+	r.doubtServedDirectly()
 	r.resolveLinks()
 	for _, c := range r.conns {
 		if c.state != fault.Dead || r.outdated(c) {

@@ -2,9 +2,12 @@ package detect
 
 import (
 	"os"
+	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 )
 
 // withOneOfTwoDaemonsDead has a driver that advertises staging, and has just given the pods a and b a daemon each.
@@ -33,6 +36,12 @@ func TestAVolumeThatWasServedDirectlyStaysSoAtTheNextDeath(t *testing.T) {
 		n.want()
 		n.kill(41)
 		n.want("b dead host fresh")
+	})
+	t.Run("although the driver has given a pod another volume's bare directory", func(t *testing.T) {
+		n, _, _ := withOneOfTwoDaemonsDead(t)
+		n.stagings.handedOn[volume.Driver] = fault.Bare
+		n.kill(41)
+		n.want("a dead host fresh", "b dead host fresh")
 	})
 }
 
@@ -68,4 +77,35 @@ func TestTwoDeadConnectionsFromBeforeTheAgentsStartProveNothing(t *testing.T) {
 	n.kill(40)
 	n.kill(41)
 	n.want("a dead host bare", "b dead host bare")
+}
+
+func TestADeadConnectionThatStaysDoesNotOutweighALaterStagingMount(t *testing.T) {
+	n := newNode(t)
+	staging := n.staging()
+	n.mount()
+	a, b := fuse(40, n.target("a")), fuse(41, n.target("b"))
+	n.mount(a)
+	n.ended(n.conns[40], fault.Scan, time.Now().Add(2*unmountingTime))
+	n.probe(40, probe.Failed)
+	n.want("a dead host fresh")
+	n.mount(a, b, fuse(41, staging))
+	n.mount(a, b)
+	n.kill(41)
+	n.want("a dead host bare", "b dead host bare")
+}
+
+// The volume's one daemon lost its staging mount before the agent started.
+func TestTheDeathOfAPodsOtherVolumeProvesNothing(t *testing.T) {
+	n := newNode(t)
+	n.staging()
+	a, b, other := fuse(40, n.target("a")), fuse(40, n.target("b")), fuse(41, string(n.dir)+"/pods/a/volumes/vendor~driver/direct")
+	n.mount(a, b, other)
+	n.kill(41)
+	ofA := fault.Use{Pod: "a", Kind: fault.CSI, Name: filepath.Base(filepath.Dir(a.path)), Volume: volume, Path: a.path}
+	n.viewed(view{sightings: map[uint64][]sighting{n.conns[41].id: {{pod: "a", path: "/other"}}}, records: map[fault.PodUID][]fault.Use{"a": {ofA}}})
+	n.mount(b)
+	delete(n.listed, 41)
+	n.mount(b)
+	n.kill(40)
+	n.want("b dead host bare")
 }

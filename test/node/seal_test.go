@@ -4,6 +4,7 @@ package node
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os"
 	"syscall"
@@ -76,8 +77,8 @@ func TestAStagingSealOutlastsAProcessOfAPodThatIsNotRemounted(t *testing.T) {
 
 	rig.Abort(t, rig.DeviceAt(t, v.Staging))
 	rig.Eventually(t, "the second repair", user.Works)
-	if os.Mkdir(fmt.Sprint("/proc/", inside.PID, "/cwd/stray"), 0o755) == nil {
-		t.Fatal("the excluded pod can write to the node's disk")
+	if err := os.Mkdir(fmt.Sprint("/proc/", inside.PID, "/cwd/stray"), 0o755); !errors.Is(err, unix.EPERM) {
+		t.Fatalf("the excluded pod's write to the node's disk gave %v, want EPERM", err)
 	}
 	inside.Kill()
 	rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, v.Staging) })

@@ -20,15 +20,25 @@ func (r *records) learnFromDeath(c *conn) {
 	}
 }
 
-// learnFromSurvivors notes a volume that has had two daemons with no staging mount, of which one lives.
-// The dead one's pods are replaced on that evidence, so it must outlast the other.
-func (r *records) learnFromSurvivors(dead *conn, volume fault.Volume) {
-	if dead.wasStaged || !r.stagings.tracker.Stages(volume.Driver) {
-		return
+// learnFromSurvivors notes the volumes that have had two daemons with no staging mount, of which one lives.
+// The dead one's pods are about to be replaced on that evidence, so it must outlast the other.
+// A connection seems to live until fusectl has been read for it, so tablesRead is too early for this.
+func (r *records) learnFromSurvivors() {
+	lost := map[fault.Volume]bool{}
+	for _, c := range r.conns {
+		if c.state != fault.Dead || c.wasStaged || c.isPlug() || r.outdated(c) {
+			continue
+		}
+		for _, use := range slices.Concat(c.uses(), c.former) {
+			if !use.Nested && r.stagings.tracker.Stages(use.Volume.Driver) {
+				lost[use.Volume] = true
+			}
+		}
 	}
-	served := dead.serves(volume) || slices.ContainsFunc(dead.former, func(use fault.Use) bool { return use.Volume == volume })
-	if served && len(r.livePods(volume)) > 0 {
-		r.noteServedDirectly(volume)
+	for volume := range lost {
+		if len(r.livePods(volume)) > 0 {
+			r.noteServedDirectly(volume)
+		}
 	}
 }
 
@@ -51,7 +61,7 @@ func (s *stagings) isServedDirectly(volume fault.Volume, id kubelet.StagingID) b
 	return known && noted == id
 }
 
-// doubtServedDirectly drops the notes that the mount table contradicts, with the evidence that would bring them back.
+// doubtServedDirectly drops the notes that the mount table contradicts. A dead connection that stays must not bring them back.
 func (r *records) doubtServedDirectly() {
 	for volume := range r.stagings.servedDirectly {
 		if !r.usesStagingPath(volume) {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 )
 
@@ -108,4 +109,38 @@ func TestTheDeathOfAPodsOtherVolumeProvesNothing(t *testing.T) {
 	n.mount(b)
 	n.kill(40)
 	n.want("b dead host bare")
+}
+
+// The table is read before fusectl, so a plug, or a daemon that has ended already, seems to be up for a moment.
+func TestAConnectionThatIsDeadWhenFirstListedIsNoSurvivor(t *testing.T) {
+	n := newNode(t)
+	n.staging()
+	b := fuse(40, n.target("b"))
+	n.mount(b)
+	n.kill(40)
+	n.want("b dead host bare")
+	n.mount(b, mounted{41, n.target("a"), mounts.PlugSource})
+	n.kill(41)
+	n.want("a dead host bare", "b dead host bare")
+}
+
+// The volume's one daemon lost its staging mount before the agent started.
+func TestADeadMountThatNeverServedAVolumeIsNoSecondDaemon(t *testing.T) {
+	for name, other := range map[string]func(*node) mounted{
+		"a plug":         func(n *node) mounted { return mounted{41, n.target("a"), mounts.PlugSource} },
+		"a nested mount": func(n *node) mounted { return fuse(41, n.target("a")+"/nested") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			n.staging()
+			b := fuse(40, n.target("b"))
+			n.mount(b, other(n))
+			n.kill(41)
+			n.snapshot()
+			delete(n.listed, 41)
+			n.mount(b)
+			n.kill(40)
+			n.want("b dead host bare")
+		})
+	}
 }

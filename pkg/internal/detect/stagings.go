@@ -65,7 +65,6 @@ func (r *records) suspectStagings(c *conn) {
 		}
 	}
 	for _, volume := range slices.Compact(volumes) {
-		r.learnFromSurvivors(c, volume)
 		r.suspect(volume, r.condition(c))
 	}
 }
@@ -95,6 +94,7 @@ func (r *records) follow(suspected fault.Staging) {
 // judgeStagings brings the broken stagings up to date. The kernel does not announce an unstage, so it reads the disk.
 func (r *records) judgeStagings() {
 	s, now := &r.stagings, time.Now()
+	r.learnFromSurvivors()
 	for _, volume := range s.attempts.Attempts() {
 		s.broken[volume].Tried = now
 	}

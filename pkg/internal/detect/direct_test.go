@@ -12,26 +12,26 @@ import (
 )
 
 // withOneOfTwoDaemonsDead has a driver that advertises staging, and has just given the pods a and b a daemon each.
-func withOneOfTwoDaemonsDead(t *testing.T) (n *node, a, b mounted) {
+func withOneOfTwoDaemonsDead(t *testing.T) (n *node, b mounted) {
 	n = newNode(t)
 	n.staging()
 	n.mount()
-	a, b = fuse(40, n.target("a")), fuse(41, n.target("b"))
-	n.mount(a, b)
+	b = fuse(41, n.target("b"))
+	n.mount(fuse(40, n.target("a")), b)
 	n.kill(40)
 	n.want("a dead host fresh")
-	return n, a, b
+	return n, b
 }
 
 // Pod a has been replaced on the first verdict. A restage would now delete its replacement too.
 func TestAVolumeThatWasServedDirectlyStaysSoAtTheNextDeath(t *testing.T) {
 	t.Run("while the first dead mount is there", func(t *testing.T) {
-		n, _, _ := withOneOfTwoDaemonsDead(t)
+		n, _ := withOneOfTwoDaemonsDead(t)
 		n.kill(41)
 		n.want("a dead host fresh", "b dead host fresh")
 	})
 	t.Run("after it has gone", func(t *testing.T) {
-		n, _, b := withOneOfTwoDaemonsDead(t)
+		n, b := withOneOfTwoDaemonsDead(t)
 		delete(n.listed, 40)
 		n.mount(b)
 		n.want()
@@ -39,7 +39,7 @@ func TestAVolumeThatWasServedDirectlyStaysSoAtTheNextDeath(t *testing.T) {
 		n.want("b dead host fresh")
 	})
 	t.Run("although the driver has given a pod another volume's bare directory", func(t *testing.T) {
-		n, _, _ := withOneOfTwoDaemonsDead(t)
+		n, _ := withOneOfTwoDaemonsDead(t)
 		n.stagings.handedOn[volume.Driver] = fault.Bare
 		n.kill(41)
 		n.want("a dead host fresh", "b dead host fresh")
@@ -58,7 +58,7 @@ func TestWhatEndsTheBeliefThatAVolumeIsServedDirectly(t *testing.T) {
 		"a pod is given the bare directory": func(n *node) { n.mount(mounted{device: 1, path: n.target("new")}) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			n, _, _ := withOneOfTwoDaemonsDead(t)
+			n, _ := withOneOfTwoDaemonsDead(t)
 			clear(n.listed)
 			n.mount()
 			happen(n)

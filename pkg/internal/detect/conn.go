@@ -43,6 +43,8 @@ type history struct {
 	kubeletMade, wasStaged bool
 	former                 []fault.Use
 	lastMounted            time.Time
+	// wasPlug outlasts a plug's mounts on the host, since a container can keep the connection.
+	wasPlug bool
 	// hostPoints has each mount point that it has had on the host, with the folder beneath that.
 	hostPoints map[string]mounts.Folder
 	// unstagedSince has the volumes that a driver was seen to publish from it, with no staging mount.

@@ -26,11 +26,11 @@ func (r *records) learnFromDeath(c *conn) {
 func (r *records) learnFromSurvivors() {
 	lost := map[fault.Volume]bool{}
 	for _, c := range r.conns {
-		if c.state != fault.Dead || c.wasStaged || c.isPlug() || r.outdated(c) {
+		if c.state != fault.Dead || c.wasStaged || c.wasPlug || r.outdated(c) {
 			continue
 		}
 		for _, use := range slices.Concat(c.uses(), c.former) {
-			if !use.Nested && r.stagings.tracker.Stages(use.Volume.Driver) {
+			if use.Kind == fault.CSI && !use.Nested && r.stagings.tracker.Stages(use.Volume.Driver) {
 				lost[use.Volume] = true
 			}
 		}

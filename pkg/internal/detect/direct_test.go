@@ -125,10 +125,14 @@ func TestAConnectionThatIsDeadWhenFirstListedIsNoSurvivor(t *testing.T) {
 }
 
 // The volume's one daemon lost its staging mount before the agent started.
-func TestADeadMountThatNeverServedAVolumeIsNoSecondDaemon(t *testing.T) {
+func TestOnlyAVolumesOwnDeadMountCountsAsASecondDaemon(t *testing.T) {
 	for name, other := range map[string]func(*node) mounted{
 		"a plug":         func(n *node) mounted { return mounted{41, n.target("a"), mounts.PlugSource} },
 		"a nested mount": func(n *node) mounted { return fuse(41, n.target("a")+"/nested") },
+		"a subPath": func(n *node) mounted {
+			n.target("a")
+			return fuse(41, string(n.dir)+"/pods/a/volume-subpaths/pv/app/0")
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t)
@@ -136,6 +140,8 @@ func TestADeadMountThatNeverServedAVolumeIsNoSecondDaemon(t *testing.T) {
 			b := fuse(40, n.target("b"))
 			n.mount(b, other(n))
 			n.kill(41)
+			n.snapshot()
+			n.mount(b) // a container keeps the connection
 			n.snapshot()
 			delete(n.listed, 41)
 			n.mount(b)

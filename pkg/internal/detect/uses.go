@@ -56,6 +56,7 @@ func (r *records) moveTo(c *conn, next *site) (arrived []fault.Use) {
 		c.lastMounted = time.Now()
 	}
 	c.kubeletMade = c.kubeletMade || len(after.uses) > 0
+	c.wasPlug = c.wasPlug || c.isPlug()
 	return without(after.uses, before.uses)
 }
 

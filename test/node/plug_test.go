@@ -5,6 +5,7 @@ package node
 import (
 	"errors"
 	"os"
+	"path/filepath"
 	"syscall"
 	"testing"
 
@@ -80,6 +81,31 @@ func TestAPodThatLandsOnTwoBareVolumesFindsBothPlugged(t *testing.T) {
 	s.Remove(lander)
 	first.unstage()
 	second.unstage()
+	s.awaitRelease()
+}
+
+// With two agents on a node, one can end the hold while the other's plug is on its way.
+func TestALatePlugSparesTheVolumesNextStaging(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	agent := s.start(neverScan)
+	v.leaveBare()
+	v.awaitHold()
+
+	// The helper waits for this lock, as it does for another agent's helper.
+	folder, err := os.Open(filepath.Dir(v.daemon.Path))
+	rig.Check(t, err)
+	defer folder.Close()
+	rig.Check(t, syscall.Flock(int(folder.Fd()), syscall.LOCK_EX))
+	s.AwaitDeleted(s.PendingPod(v.claim()))
+	rig.Eventually(t, "a helper to be started for the plug", func() bool { return len(helpersOf(agent)) > 0 })
+
+	signalHelpers(agent, syscall.SIGSTOP)
+	v.unstage()
+	next := s.StagingPath(v.driver, v.name)
+	signalHelpers(agent, syscall.SIGCONT)
+	rig.Eventually(t, "the helper to end", func() bool { return len(helpersOf(agent)) == 0 })
+	s.wantMount(next, "")
 	s.awaitRelease()
 }
 

@@ -15,12 +15,19 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
-// signalHelpers signals the processes that change mounts for an agent.
-func signalHelpers(agent *rig.Agent, signal syscall.Signal) {
+// helpersOf lists the processes that change mounts for an agent.
+func helpersOf(agent *rig.Agent) (pids []int) {
 	for _, pid := range rig.Family(agent.PID) {
 		if command, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); strings.Contains(string(command), "mount-helper") {
-			_ = syscall.Kill(pid, signal)
+			pids = append(pids, pid)
 		}
+	}
+	return pids
+}
+
+func signalHelpers(agent *rig.Agent, signal syscall.Signal) {
+	for _, pid := range helpersOf(agent) {
+		_ = syscall.Kill(pid, signal)
 	}
 }
 

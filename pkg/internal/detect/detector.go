@@ -47,7 +47,7 @@ type Detector struct {
 	health         atomic.Pointer[fault.Health]
 
 	changed, resurvey, recheck wake.Signal
-	findStagings               atomic.Pointer[func(fault.Volume) bool]
+	findStagings               atomic.Pointer[foreignHold]
 	questions                  atomic.Pointer[fault.Questions]
 	aborts                     chan abortRequest
 }
@@ -97,10 +97,11 @@ func (d *Detector) Resurvey() { d.resurvey.Raise() }
 // broken volumes, whose changes the kernel does not announce. It does not wait.
 func (d *Detector) Recheck() { d.recheck.Raise() }
 
-// FindStagings is Resurvey, and also takes the empty staging directories of some volumes
-// for broken. Another agent was restaging those, and no dead mount may be left to show it.
-func (d *Detector) FindStagings(of func(fault.Volume) bool) {
-	d.findStagings.Store(&of)
+// FindStagings is Resurvey, and also takes the empty staging directories of some volumes for broken.
+// Another agent was seen to be restaging those, and no dead mount may be left to show it.
+// A staging that has begun since then is not what that agent was working on.
+func (d *Detector) FindStagings(of func(fault.Volume) bool, seen time.Time) {
+	d.findStagings.Store(&foreignHold{seen: seen, mayBeFor: of})
 	d.Resurvey()
 }
 

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 )
 
 // Some drivers advertise staging, but mount nothing there and give each pod a daemon of its own. An empty staging
@@ -49,14 +48,14 @@ func (r *records) noteServedDirectly(volume fault.Volume) {
 	if !staged || s.isServedDirectly(volume, id) || r.usesStagingPath(volume) {
 		return
 	}
-	maps.DeleteFunc(s.servedDirectly, func(other fault.Volume, noted kubelet.StagingID) bool {
+	maps.DeleteFunc(s.servedDirectly, func(other fault.Volume, noted fault.StagingID) bool {
 		current, _ := s.dir.Staged(other)
 		return current != noted
 	})
 	s.servedDirectly[volume] = id
 }
 
-func (s *stagings) isServedDirectly(volume fault.Volume, id kubelet.StagingID) bool {
+func (s *stagings) isServedDirectly(volume fault.Volume, id fault.StagingID) bool {
 	noted, known := s.servedDirectly[volume]
 	return known && noted == id
 }

@@ -48,7 +48,7 @@ func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead bool, 
 
 // heldByAnother is evidence at second hand: the agent that holds the node for a volume may have seen its profile fail.
 func (r *records) heldByAnother(volume fault.Volume) bool {
-	return r.view.restaged != nil && r.view.restaged(volume) && !r.stagings.profileOf(volume.Driver).KeepsMount()
+	return r.view.restaged != nil && r.view.restaged.mayBeFor(volume) && !r.stagings.profileOf(volume.Driver).KeepsMount()
 }
 
 // doubtProfiles takes up the volumes that a driver should have restored for a new pod, and has not.
@@ -56,7 +56,8 @@ func (r *records) doubtProfiles() {
 	s := &r.stagings
 	for volume, dead := range r.questions.Unmounted {
 		if s.broken[volume] == nil && s.tracker.Evidence(volume.Driver) == drivers.MountsStaging && s.profileOf(volume.Driver).RestoresMissing() {
-			r.follow(fault.Staging{Volume: volume, Condition: dead, Unrestored: true})
+			id, _ := s.dir.Staged(volume)
+			r.follow(fault.Staging{Volume: volume, ID: id, Condition: dead, Unrestored: true})
 		}
 	}
 }

@@ -41,7 +41,7 @@ func newRecords(dir kubelet.Dir, tracker *drivers.Tracker, profiles func() profi
 		layout:    &layout{},
 		stagings: stagings{
 			dir: dir, tracker: tracker, profiles: profiles,
-			broken: map[fault.Volume]*staging{}, handedOn: map[string]fault.Supply{}, servedDirectly: map[fault.Volume]kubelet.StagingID{},
+			broken: map[fault.Volume]*staging{}, handedOn: map[string]fault.Supply{}, servedDirectly: map[fault.Volume]fault.StagingID{},
 		},
 		usedPoints: map[mounts.Folder]string{},
 		drivers:    map[string]fault.Driver{},
@@ -194,7 +194,8 @@ func (r *records) viewed(v view) {
 	}
 	for _, volume := range v.emptyStagings {
 		// The connection has gone without a trace, before this agent could see it.
-		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: v.started, Noticed: v.started})
+		seen := v.restaged.seen
+		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: seen, Noticed: seen})
 	}
 }
 

@@ -202,11 +202,8 @@ func TestABareStagingIsFollowedUntilKubeletUnstagesIt(t *testing.T) {
 	if n.check(err); n.snapshot().Stagings[volume].Tried.IsZero() {
 		t.Error("kubelet's attempt to unstage went unnoticed")
 	}
-	// The old folder is kept, so that the new one cannot get its inode.
-	n.check(os.Rename(folder, folder+".old"))
-	if n.staging(); len(n.snapshot().Stagings) > 0 {
-		t.Error("the volume's next staging is taken for the broken one")
-	}
+	n.stageAgain()
+	n.wantNoBrokenStaging()
 }
 
 func TestAnEmptyStagingDirectoryIsNotAlwaysBare(t *testing.T) {

@@ -22,12 +22,11 @@ type stagings struct {
 	// handedOn has the drivers that have given a new pod a dead staging mount or, worse, a bare directory.
 	handedOn map[string]fault.Supply
 	// servedDirectly has the stagings during which a driver has served a volume with no staging mount.
-	servedDirectly map[fault.Volume]kubelet.StagingID
+	servedDirectly map[fault.Volume]fault.StagingID
 }
 
 type staging struct {
 	fault.Staging
-	id kubelet.StagingID
 	// kept is the dead connection of a driver that keeps a mount for itself.
 	kept *conn
 	// A dead staging mount is settling while its daemon's supervisor may yet unmount it. The snapshot leaves it out.
@@ -73,14 +72,26 @@ func (r *records) suspectStagings(c *conn) {
 func (r *records) suspect(volume fault.Volume, dead fault.Condition) {
 	s := &r.stagings
 	if s.broken[volume] == nil && volume.Handle != "" && (s.tracker.Stages(volume.Driver) || s.profileOf(volume.Driver).KeepsMount()) {
-		r.follow(fault.Staging{Volume: volume, Condition: dead, Unrestored: r.heldByAnother(volume)})
+		r.follow(fault.Staging{Volume: volume, ID: r.stagingHitBy(dead, volume), Condition: dead, Unrestored: r.heldByAnother(volume)})
 	}
+}
+
+// stagingHitBy returns the staging that a death may have broken, or zero if that has ended.
+// Every staging's directory is empty until its driver has mounted it. If a survey is late, kubelet may have
+// begun the next staging meanwhile, and that one must not be taken for bare.
+func (r *records) stagingHitBy(dead fault.Condition, volume fault.Volume) fault.StagingID {
+	dir := r.stagings.dir
+	id, _ := dir.Staged(volume)
+	if _, mounted := r.layout.stagings[dir.StagingFolder(volume)]; !mounted && id.BeganAfter(dead.Noticed) {
+		return fault.StagingID{}
+	}
+	return id
 }
 
 func (r *records) follow(suspected fault.Staging) {
 	s, volume := &r.stagings, suspected.Volume
 	b := &staging{Staging: suspected, settlesBy: suspected.Condition.Noticed.Add(supervisorTime)}
-	if b.id, _ = s.dir.Staged(volume); r.supply(b) == fault.Fresh {
+	if r.supply(b) == fault.Fresh {
 		return
 	}
 	s.serial++
@@ -134,7 +145,7 @@ func (r *records) noteStagingMount(b *staging) {
 		// The volume was staged again, and died before it was seen alive.
 		s.serial++
 		b.Serial = s.serial
-		b.id, _ = s.dir.Staged(b.Volume)
+		b.ID, _ = s.dir.Staged(b.Volume)
 		if s.attempts.Add(s.dir, b.Volume) != nil {
 			b.Watched = time.Time{}
 		}

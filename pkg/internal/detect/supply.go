@@ -41,7 +41,7 @@ func (r *records) atStagingPath(b *staging) fault.Supply {
 	}
 	id, staged := s.dir.Staged(b.Volume)
 	switch {
-	case !staged, id != b.id, !s.tracker.Stages(b.Volume.Driver):
+	case !staged, id != b.ID, !s.tracker.Stages(b.Volume.Driver):
 		return fault.Fresh
 	case s.isServedDirectly(b.Volume, id), len(r.livePods(b.Volume)) > 0:
 		return fault.Fresh // some drivers advertise staging, but serve each pod by itself

@@ -128,9 +128,7 @@ func (s *surveyor) survey(ctx context.Context, why occasion) (err error) {
 	}
 	wanted.why, wanted.first = why, s.scans == 0
 	wanted.censusDue = o.seesContainers && s.censusDue(wanted)
-	if findStagings != nil {
-		wanted.restaged = *findStagings
-	}
+	wanted.restaged = findStagings
 	if !s.standsStill(wanted) {
 		s.last = look{wanted, s.viewer.read(s.layout, wanted)}
 	}

@@ -29,14 +29,20 @@ type view struct {
 	vacated       []fault.Use                  // FUSE volumes that are on record but not mounted
 	plain         []fault.Use                  // those of them whose bare directory a container has
 	emptyStagings []fault.Volume
-	restaged      func(fault.Volume) bool // as in the survey's interest
+	restaged      *foreignHold // as in the survey's interest
+}
+
+// foreignHold is another agent's taint.
+type foreignHold struct {
+	seen     time.Time
+	mayBeFor func(fault.Volume) bool
 }
 
 // interest says what a survey should look for.
 type interest struct {
 	why      occasion
 	first    bool
-	restaged func(fault.Volume) bool // by another agent; nil unless those are to be looked for
+	restaged *foreignHold // nil unless its volumes are to be looked for
 	ended    map[fault.Device]listed
 	// followed has the connections whose users kubelet's mounts may not show: the host's own, and hung ones.
 	followed map[fault.Device]listed
@@ -195,7 +201,7 @@ func (w *viewer) findEmptyStagings(l *layout, in interest) (volumes []fault.Volu
 		if _, mounted := l.stagings[folder]; mounted || skip[folder] {
 			continue
 		}
-		if volume, err := kubelet.ReadVolume(folder); err == nil && in.restaged(volume) {
+		if volume, err := kubelet.ReadVolume(folder); err == nil && in.restaged.mayBeFor(volume) {
 			volumes = append(volumes, volume)
 		}
 	}

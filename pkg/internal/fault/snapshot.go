@@ -110,11 +110,25 @@ const (
 	OnTop                    // another mount at the same path
 )
 
+// StagingID tells one staging of a volume from the next. It is that of the folder,
+// which kubelet removes at an unstage. The record will not do: a restarted kubelet writes it again.
+type StagingID struct {
+	Inode uint64
+	Born  int64 // in nanoseconds since 1970; zero if the file system does not say
+}
+
+// BeganAfter is false for a staging that seems to begin in the future, as after the clock has been set back.
+func (id StagingID) BeganAfter(t time.Time) bool {
+	born := time.Unix(0, id.Born)
+	return born.After(t) && !born.After(time.Now())
+}
+
 // Staging is a volume whose fault new pods would inherit. Either kubelet has staged it and the
 // staging mount is dead or gone, or its driver keeps one mount for all of the node's pods.
 type Staging struct {
 	Serial uint64 // tells one breakage of a volume from the next
 	Volume Volume
+	ID     StagingID // of the staging that is broken
 	Path   string
 	Supply Supply
 	// DriversOwn is set if the mount is the driver's and no staging mount. Path is then empty unless it is known.
@@ -131,6 +145,11 @@ type Staging struct {
 	// kubelet reads the volume's record each time that it tries to unstage it.
 	Watched time.Time // since when those reads are noticed; zero if they cannot be
 	Tried   time.Time // the last such read; zero if there has been none
+}
+
+// Plug is the change that covers the staging's directory.
+func (s Staging) Plug() MountChange {
+	return MountChange{Action: PlugStaging, Path: s.Path, Staging: s.ID}
 }
 
 // LeftoverKind is what is at a path in a pod's folder.
@@ -196,7 +215,8 @@ const (
 
 // MountChange is one mount action at one path.
 type MountChange struct {
-	Action MountAction
-	Path   string
-	Device Device // for Clear: what must be mounted there
+	Action  MountAction
+	Path    string
+	Device  Device    // for Clear: what must be mounted there
+	Staging StagingID // for PlugStaging: the staging that the path must still belong to
 }

@@ -22,7 +22,7 @@ type Faults interface {
 	Changed() <-chan struct{}
 	Resurvey()
 	Recheck()
-	FindStagings(of func(fault.Volume) bool)
+	FindStagings(of func(fault.Volume) bool, seen time.Time)
 	Ask(fault.Questions)
 }
 

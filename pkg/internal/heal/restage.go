@@ -295,7 +295,7 @@ func (h *Healer) stepRestage(r *restage) {
 		}
 	case plugging:
 		if h.needsPlug(r) {
-			h.plugStaging(r)
+			h.changeStaging(r, r.volume.Plug())
 		}
 	}
 	// After an agent's work, kubelet may publish the volume without having staged it.
@@ -308,12 +308,8 @@ func (h *Healer) stepRestage(r *restage) {
 
 func (h *Healer) plugIfBare(r *restage) {
 	if r.volume.Supply == fault.Bare && h.pass.MayChangeMounts() {
-		h.plugStaging(r)
+		h.changeStaging(r, r.volume.Plug())
 	}
-}
-
-func (h *Healer) plugStaging(r *restage) {
-	h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: r.volume.Path})
 }
 
 func (h *Healer) changeStaging(r *restage, what fault.MountChange) {

@@ -23,7 +23,7 @@ func (h *Healer) judgedForeignTaint() bool {
 		return false
 	}
 	if h.polls.foundStagings.Before(seen) {
-		h.Faults.FindStagings(h.pass.taint.Foreign.MayBeFor)
+		h.Faults.FindStagings(h.pass.taint.Foreign.MayBeFor, seen)
 		h.polls.foundStagings = time.Now().Add(time.Nanosecond) // a survey that began at this very moment may have missed it
 	}
 	return h.seenSince(h.polls.foundStagings)

@@ -39,16 +39,11 @@ type simAgent struct {
 
 	snapshot *fault.Snapshot
 	informed map[fault.PodUID]*policy.Pod
-	followed map[*simVolume]*followedStaging
-}
-
-type followedStaging struct {
-	fault.Staging
-	staging int
+	followed map[*simVolume]*fault.Staging
 }
 
 func (w *world) start() {
-	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*followedStaging{}}
+	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*fault.Staging{}}
 	client, err := pods.NewClient(&rest.Config{Host: "http://simulated", ContentConfig: rest.ContentConfig{ContentType: "application/json"}}, &http.Client{Transport: a})
 	if err != nil {
 		w.t.Fatal(err)
@@ -115,13 +110,13 @@ func (a *simAgent) Resurvey() {
 	a.survey()
 }
 
-func (a *simAgent) FindStagings(of func(fault.Volume) bool) {
+func (a *simAgent) FindStagings(of func(fault.Volume) bool, seen time.Time) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	for _, v := range a.volumes {
 		served := func(p *simPod) bool { return p.targets[v] != nil && p.targets[v].conn != nil }
-		if v.record && v.mount == nil && of(v.Volume) && !slices.ContainsFunc(a.pods, served) {
-			a.follow(v, fault.Condition{State: fault.Dead, Began: time.Now(), Noticed: time.Now()})
+		if v.record && v.mount == nil && of(v.Volume) && !v.staging.BeganAfter(seen) && !slices.ContainsFunc(a.pods, served) {
+			a.follow(v, fault.Condition{State: fault.Dead, Began: seen, Noticed: seen})
 		}
 	}
 	a.survey()
@@ -139,9 +134,9 @@ func (a *simAgent) inform() {
 
 func (a *simAgent) follow(v *simVolume, dead fault.Condition) {
 	f := a.followed[v]
-	if f == nil || f.staging != v.stagings || v.mount.dead() && !v.mount.Plug && f.Condition.ID != dead.ID {
+	if f == nil || f.ID != v.staging || v.mount.dead() && !v.mount.Plug && f.Condition.ID != dead.ID {
 		a.serial++
-		f = &followedStaging{fault.Staging{Serial: a.serial, Volume: v.Volume, Path: v.path(), Watched: time.Now()}, v.stagings}
+		f = &fault.Staging{Serial: a.serial, Volume: v.Volume, ID: v.staging, Path: v.path(), Watched: time.Now()}
 		a.followed[v] = f
 	}
 	if f.Condition.State == "" || v.mount.dead() {
@@ -162,7 +157,7 @@ func (a *simAgent) surveyStaging(v *simVolume) fault.Supply {
 	}
 	f := a.followed[v]
 	switch {
-	case f == nil, v.mount != nil && !v.mount.dead(), v.mount == nil && (!v.record || f.staging != v.stagings):
+	case f == nil, v.mount != nil && !v.mount.dead(), v.mount == nil && (!v.record || f.ID != v.staging):
 		delete(a.followed, v)
 		return fault.Fresh
 	case v.mount.dead():
@@ -182,7 +177,7 @@ func (a *simAgent) surveyStaging(v *simVolume) fault.Supply {
 	if !v.tried.Before(f.Watched) {
 		f.Tried = v.tried
 	}
-	a.snapshot.Stagings[v.Volume] = f.Staging
+	a.snapshot.Stagings[v.Volume] = *f
 	return f.Supply
 }
 
@@ -291,7 +286,7 @@ func (a *simAgent) Change(ctx context.Context, change fault.MountChange) (change
 
 func (w *world) changeStaging(v *simVolume, change fault.MountChange) bool {
 	switch {
-	case change.Action == fault.PlugStaging && v.record && v.mount == nil:
+	case change.Action == fault.PlugStaging && v.record && change.Staging == v.staging && v.mount == nil:
 		v.mount = w.newPlug()
 		w.coverBareBinds(v, v.mount)
 	case change.Action != fault.Clear || v.mount == nil || v.mount.Device != change.Device:

@@ -104,7 +104,7 @@ func (w *world) stage(v *simVolume) bool {
 		return false
 	}
 	if !v.record {
-		v.stagings++
+		v.staging = fault.StagingID{Inode: v.staging.Inode + 1, Born: time.Now().UnixNano()}
 	}
 	if v.mount == nil && !v.remembered {
 		v.mount, v.blamed = w.startDaemon(), time.Time{}

@@ -99,7 +99,7 @@ type simVolume struct {
 	remembered bool
 	retry      backoff
 	tried      time.Time
-	stagings   int
+	staging    fault.StagingID
 	// blamed is when the agent deleted a user or cleared the path, while the volume has been broken since.
 	blamed   time.Time
 	repaired time.Time // by its driver

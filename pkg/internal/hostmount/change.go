@@ -26,7 +26,7 @@ func apply(ctx context.Context, change fault.MountChange) error {
 	case fault.Clear:
 		return detach(change.Path, change.Device)
 	case fault.PlugStaging:
-		return lockAndPlug(ctx, change.Path, newDeadPlug)
+		return plugStaging(ctx, change.Path, change.Staging)
 	case fault.PlugTarget:
 		return lockAndPlug(ctx, change.Path, newEmptyPlug)
 	default:
@@ -128,6 +128,17 @@ func newDeadPlug() (int, error) { return probe.NewDeadMount(mounts.PlugSource) }
 
 func newEmptyPlug() (int, error) {
 	return mounts.NewDetached("tmpfs", map[string]string{"source": mounts.PlugSource, "size": "4k", "ro": ""})
+}
+
+// plugStaging spares a later staging of the volume, whose directory is empty only because the driver has yet to mount it.
+func plugStaging(ctx context.Context, path string, meant fault.StagingID) error {
+	return lockAndPlug(ctx, path, func() (int, error) {
+		// The directory is open by now. If kubelet replaces it after this check, the plug does not reach the new one.
+		if current, _ := kubelet.StagedIn(filepath.Dir(path)); current != meant {
+			return -1, errNotNeeded
+		}
+		return newDeadPlug()
+	})
 }
 
 func lockAndPlug(ctx context.Context, path string, newMount func() (int, error)) error {

@@ -25,23 +25,24 @@ func (d Dir) StagingPath(v fault.Volume) string { return d.StagingFolder(v) + "/
 // IsBareBind reports whether a mount is a bind of a staging directory that had nothing mounted on it.
 func IsBareBind(m mounts.Mount) bool { return !m.IsFUSE() && strings.HasSuffix(m.Root, "/globalmount") }
 
-// StagingID tells one staging of a volume from the next. It is that of the folder,
-// which kubelet removes at an unstage. The record will not do: a restarted kubelet writes it again.
-type StagingID struct {
-	inode uint64
-	born  unix.StatxTimestamp
-}
-
 // Staged reports whether kubelet has a record of having staged a volume. In doubt, it has.
 // Older kubelets keep this record for drivers that do not stage too.
-func (d Dir) Staged(v fault.Volume) (StagingID, bool) {
-	folder := d.StagingFolder(v)
-	if v.Handle == "" || TornDown(folder) {
-		return StagingID{}, false
+func (d Dir) Staged(v fault.Volume) (fault.StagingID, bool) {
+	if v.Handle == "" {
+		return fault.StagingID{}, false
+	}
+	return StagedIn(d.StagingFolder(v))
+}
+
+// StagedIn is Staged for a staging folder.
+func StagedIn(folder string) (fault.StagingID, bool) {
+	if TornDown(folder) {
+		return fault.StagingID{}, false
 	}
 	var stat unix.Statx_t
 	err := unix.Statx(unix.AT_FDCWD, folder, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_INO|unix.STATX_BTIME, &stat)
-	return StagingID{stat.Ino, stat.Btime}, !errors.Is(err, unix.ENOENT)
+	born := time.Unix(stat.Btime.Sec, int64(stat.Btime.Nsec))
+	return fault.StagingID{Inode: stat.Ino, Born: born.UnixNano()}, !errors.Is(err, unix.ENOENT)
 }
 
 // StagingFolders lists the staging folders whose record was written after a time.

@@ -1,0 +1,84 @@
+package detect
+
+import (
+	"os"
+	"testing"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+)
+
+// stageAgain is kubelet unstaging the volume, and beginning to stage it for a new pod. The driver has yet to mount it.
+func (n *node) stageAgain() {
+	// The old folder is kept, so that the new one cannot get its inode.
+	folder := n.dir.StagingFolder(volume)
+	n.check(os.Rename(folder, folder+".old"))
+	n.staging()
+}
+
+func (n *node) wantNoBrokenStaging() {
+	n.t.Helper()
+	if s, broken := n.snapshot().Stagings[volume]; broken {
+		n.t.Errorf("the volume's next staging is taken for broken: %+v", s)
+	}
+}
+
+// Another agent can end a hold while this one's survey is under way. The survey then shows pods that have gone.
+func TestALateSurveyDoesNotBlameTheNextStagingForAnOldDeath(t *testing.T) {
+	for name, arrives := range map[string]func(n *node, target string){
+		"its table":              func(n *node, target string) { n.mount(fuse(40, target)) },
+		"its view of containers": func(n *node, _ string) { n.viewed(view{started: time.Now()}) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			target := n.target("a")
+			n.mount(fuse(40, n.staging()), fuse(40, target))
+			n.mount(fuse(40, target))
+			n.kill(40)
+			n.want("a dead host bare")
+
+			n.conns[40].noticed = time.Now().Add(-time.Second) // the hold has taken that long
+			n.stageAgain()
+			n.wantNoBrokenStaging()
+			arrives(n, target)
+			n.wantNoBrokenStaging()
+		})
+	}
+}
+
+func TestTheNextStagingIsBrokenIfItsDriverMountsTheDeadConnectionAgain(t *testing.T) {
+	n := newNode(t)
+	n.staging()
+	n.mount(fuse(40, n.target("a")))
+	n.kill(40)
+	n.conns[40].noticed = time.Now().Add(-time.Second)
+	n.stageAgain()
+	n.wantNoBrokenStaging()
+
+	target := n.target("b")
+	n.mount(fuse(40, n.staging()), fuse(40, target))
+	n.want("b dead host dead")
+	n.mount(fuse(40, target))
+	n.want("b dead host bare")
+}
+
+func TestAnotherAgentsTaintIsOnlyForStagingsThatWereThereWhenItWasSeen(t *testing.T) {
+	for name, c := range map[string]struct {
+		seenAfterStaging time.Duration
+		want             fault.Supply
+	}{
+		"the staging is older": {0, fault.Bare},
+		"the staging is newer": {-time.Second, fault.Fresh},
+	} {
+		t.Run(name, func(t *testing.T) {
+			n := newNode(t)
+			n.staging()
+			hold := &foreignHold{seen: time.Now().Add(c.seenAfterStaging), mayBeFor: func(fault.Volume) bool { return true }}
+			n.viewed(view{started: time.Now(), restaged: hold, emptyStagings: []fault.Volume{volume}})
+			n.judgeStagings()
+			if got := n.supplyOf(volume); got != c.want {
+				t.Errorf("the supply is %q, want %q", got, c.want)
+			}
+		})
+	}
+}

@@ -47,6 +47,11 @@ func agentDoubled(t *testing.T, s *rig.Scene) {
 	// Without the labels, the DaemonSet leaves it alone.
 	twin := rig.Create(t, s.API, rig.In("fusewatch", "pods"), &corev1.Pod{ObjectMeta: metav1.ObjectMeta{Name: rig.Unique("twin")}, Spec: s.Agent(t, s.Node).Spec})
 	defer s.Kubectl(t, "-n", "fusewatch", "delete", "pod", twin.Name)
+	defer func() {
+		if t.Failed() {
+			t.Logf("the second agent's log:\n%s", s.Kubectl(t, "-n", "fusewatch", "logs", twin.Name))
+		}
+	}()
 	rig.Eventually(t, "the second agent", func() bool {
 		return rig.SumMetric(rig.MetricsOf(rig.Get[corev1.Pod](t, s.API, rig.PathOf(twin))), "fusewatch_ready") == 1
 	})

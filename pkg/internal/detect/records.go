@@ -195,7 +195,7 @@ func (r *records) viewed(v view) {
 	for _, volume := range v.emptyStagings {
 		// The connection has gone without a trace, before this agent could see it.
 		seen := v.restaged.seen
-		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: seen, Noticed: seen})
+		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: seen, Noticed: seen}, nil)
 	}
 }
 

@@ -1,6 +1,7 @@
 package detect
 
 import (
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -40,53 +41,55 @@ func (r *records) suspectStagings(c *conn) {
 		return
 	}
 	r.learnFromDeath(c)
-	var volumes []fault.Volume
+	// The targets are those of the pods that put each volume under suspicion.
+	targets := map[fault.Volume][]string{}
+	add := func(use fault.Use) { targets[use.Volume] = append(targets[use.Volume], use.Path) }
 	if c.site != nil {
-		volumes = slices.Clone(c.site.staged)
+		for _, volume := range c.site.staged {
+			targets[volume] = nil
+		}
 		for _, use := range c.site.uses {
 			// A mount nested in a volume, as under autofs, does not come from the staging mount.
 			if r.layout.occupied(use.Path) {
-				volumes = append(volumes, use.Volume)
+				add(use)
 			}
 		}
 	}
 	for _, use := range c.links {
-		volumes = append(volumes, use.Volume)
+		add(use)
 	}
 	for _, seen := range r.sightingsOf(c) {
 		if use := c.volumeOf(seen.pod); r.layout.occupied(use.Path) {
-			volumes = append(volumes, use.Volume)
+			add(use)
 		}
 		for _, use := range r.view.records[seen.pod] {
 			if !r.layout.occupied(use.Path) {
-				volumes = append(volumes, use.Volume)
+				add(use)
 			}
 		}
 	}
-	for _, volume := range slices.Compact(volumes) {
-		r.suspect(volume, r.condition(c))
+	for volume, paths := range targets {
+		r.suspect(volume, r.condition(c), paths)
 	}
 }
 
 // suspect starts following a volume if its staging is broken.
-func (r *records) suspect(volume fault.Volume, dead fault.Condition) {
+func (r *records) suspect(volume fault.Volume, dead fault.Condition, targets []string) {
 	s := &r.stagings
-	if s.broken[volume] == nil && volume.Handle != "" && (s.tracker.Stages(volume.Driver) || s.profileOf(volume.Driver).KeepsMount()) {
-		r.follow(fault.Staging{Volume: volume, ID: r.stagingHitBy(dead, volume), Condition: dead, Unrestored: r.heldByAnother(volume)})
+	if s.broken[volume] != nil || volume.Handle == "" || !s.tracker.Stages(volume.Driver) && !s.profileOf(volume.Driver).KeepsMount() {
+		return
 	}
+	id, _ := s.dir.Staged(volume)
+	_, mounted := r.layout.stagings[s.dir.StagingFolder(volume)]
+	// Every staging directory is empty until its driver has mounted it. If the survey was late, the
+	// pods that it shows have gone, and kubelet has begun the next staging. That one is not bare.
+	if !mounted && id.BeganAfter(dead.Noticed) && !slices.ContainsFunc(targets, isOnRecord) {
+		id = fault.StagingID{} // the broken one has ended, but a driver may still keep its dead mount
+	}
+	r.follow(fault.Staging{Volume: volume, ID: id, Condition: dead, Unrestored: r.heldByAnother(volume)})
 }
 
-// stagingHitBy returns the staging that a death may have broken, or zero if that has ended.
-// Every staging's directory is empty until its driver has mounted it. If a survey is late, kubelet may have
-// begun the next staging meanwhile, and that one must not be taken for bare.
-func (r *records) stagingHitBy(dead fault.Condition, volume fault.Volume) fault.StagingID {
-	dir := r.stagings.dir
-	id, _ := dir.Staged(volume)
-	if _, mounted := r.layout.stagings[dir.StagingFolder(volume)]; !mounted && id.BeganAfter(dead.Noticed) {
-		return fault.StagingID{}
-	}
-	return id
-}
+func isOnRecord(target string) bool { return !kubelet.TornDown(filepath.Dir(target)) }
 
 func (r *records) follow(suspected fault.Staging) {
 	s, volume := &r.stagings, suspected.Volume

@@ -2,6 +2,7 @@ package detect
 
 import (
 	"os"
+	"path/filepath"
 	"testing"
 	"time"
 
@@ -14,6 +15,11 @@ func (n *node) stageAgain() {
 	folder := n.dir.StagingFolder(volume)
 	n.check(os.Rename(folder, folder+".old"))
 	n.staging()
+}
+
+// backdateDeath stands for the time that a hold takes. A folder's time of birth is only as exact as the kernel's tick.
+func (n *node) backdateDeath(device fault.Device) {
+	n.conns[device].noticed = time.Now().Add(-time.Second)
 }
 
 func (n *node) wantNoBrokenStaging() {
@@ -37,7 +43,8 @@ func TestALateSurveyDoesNotBlameTheNextStagingForAnOldDeath(t *testing.T) {
 			n.kill(40)
 			n.want("a dead host bare")
 
-			n.conns[40].noticed = time.Now().Add(-time.Second) // the hold has taken that long
+			n.backdateDeath(40)
+			n.check(os.RemoveAll(filepath.Dir(target)))
 			n.stageAgain()
 			n.wantNoBrokenStaging()
 			arrives(n, target)
@@ -46,19 +53,35 @@ func TestALateSurveyDoesNotBlameTheNextStagingForAnOldDeath(t *testing.T) {
 	}
 }
 
-func TestTheNextStagingIsBrokenIfItsDriverMountsTheDeadConnectionAgain(t *testing.T) {
+// kubelet also makes a new folder after a failed stage. A driver that remembers the volume then says OK, and mounts nothing.
+func TestANewStagingFolderIsBareWhileAPodStillHasTheDeadMount(t *testing.T) {
 	n := newNode(t)
 	n.staging()
-	n.mount(fuse(40, n.target("a")))
+	table := fuse(40, n.target("a"))
+	n.mount(table)
 	n.kill(40)
-	n.conns[40].noticed = time.Now().Add(-time.Second)
+	n.backdateDeath(40)
 	n.stageAgain()
-	n.wantNoBrokenStaging()
+	n.snapshot()
+	n.mount(table)
+	n.want("a dead host bare")
+}
+
+func TestTheNextStagingIsBrokenIfItsDriverMountsTheDeadConnectionAgain(t *testing.T) {
+	n := newNode(t)
+	old := n.target("a")
+	n.mount(fuse(40, n.staging()), fuse(40, old))
+	n.kill(40)
+	n.backdateDeath(40)
+	n.check(os.RemoveAll(filepath.Dir(old)))
+	n.stageAgain()
 
 	target := n.target("b")
 	n.mount(fuse(40, n.staging()), fuse(40, target))
 	n.want("b dead host dead")
 	n.mount(fuse(40, target))
+	n.snapshot()
+	n.viewed(view{started: time.Now()})
 	n.want("b dead host bare")
 }
 

@@ -110,8 +110,8 @@ const (
 	OnTop                    // another mount at the same path
 )
 
-// StagingID tells one staging of a volume from the next. It is that of the folder,
-// which kubelet removes at an unstage. The record will not do: a restarted kubelet writes it again.
+// StagingID tells one staging of a volume from the next. It is that of the folder, which kubelet removes after
+// an unstage that it has completed, or a failed stage. The record will not do: a restarted kubelet writes it again.
 type StagingID struct {
 	Inode uint64
 	Born  int64 // in nanoseconds since 1970; zero if the file system does not say

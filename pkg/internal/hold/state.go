@@ -15,7 +15,7 @@ type Status struct {
 	Deadline time.Time
 	// Foreign is the last value that another agent has written since the taint went on.
 	Foreign Foreign
-	// Lost is when the taint was found gone though it was wanted. Another agent may have seen the work finish first.
+	// Lost is when the taint was found gone, if it was still wanted or another agent had written it. That agent may have seen the work finish first.
 	Lost    time.Time
 	Trouble policy.Trouble
 	// InDoubtUntil is set after a write that failed, and may yet put the taint on.
@@ -97,9 +97,10 @@ func (s *state) observe(t taint, sent, now time.Time) {
 	delete(s.own, status.taint) // if it comes back, another agent has written it
 	if !t.on {
 		s.spans = append(s.spans, span{status.Since, now})
+		wasAnothers := !status.Foreign.Seen.IsZero()
 		*status = Status{read: sent, Trouble: status.Trouble, Attached: status.Attached}
 		s.wish.release = taint{}
-		if s.wish.holds() {
+		if s.wish.holds() || wasAnothers {
 			status.Lost = now
 		}
 		return

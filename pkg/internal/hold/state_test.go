@@ -118,6 +118,19 @@ func TestALostTaintIsPutBackAfterAnotherLook(t *testing.T) {
 	}
 }
 
+func TestAnotherAgentsHoldIsNotTakenUpOnALookFromBeforeItsEnd(t *testing.T) {
+	s := newState()
+	s.read(newTaint(at(100), []string{tagOf(volume)}), 0)
+	s.read(taint{}, 5)
+	s.need(6)
+	if s.wish.Looked = at(4); s.next(at(6)).on {
+		t.Error("the node is tainted for a volume that the other agent may have seen unstaged")
+	}
+	if s.wish.Looked = at(6); !s.next(at(6)).on {
+		t.Error("the node is not tainted after another look")
+	}
+}
+
 func TestOnlyTheValueThatWasJudgedIsReleased(t *testing.T) {
 	s := newState()
 	s.need(0)

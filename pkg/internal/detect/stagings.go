@@ -80,10 +80,9 @@ func (r *records) suspect(volume fault.Volume, dead fault.Condition, targets []s
 		return
 	}
 	id, _ := s.dir.Staged(volume)
-	_, mounted := r.layout.stagings[s.dir.StagingFolder(volume)]
 	// Every staging directory is empty until its driver has mounted it. If the survey was late, the
 	// pods that it shows have gone, and kubelet has begun the next staging. That one is not bare.
-	if !mounted && id.BeganAfter(dead.Noticed) && !slices.ContainsFunc(targets, isOnRecord) {
+	if id.BeganAfter(dead.Noticed) && !r.usesStagingPath(volume) && !slices.ContainsFunc(targets, isOnRecord) {
 		id = fault.StagingID{} // the broken one has ended, but a driver may still keep its dead mount
 	}
 	r.follow(fault.Staging{Volume: volume, ID: id, Condition: dead, Unrestored: r.heldByAnother(volume)})

@@ -85,17 +85,22 @@ func TestTheNextStagingIsBrokenIfItsDriverMountsTheDeadConnectionAgain(t *testin
 	n.want("b dead host bare")
 }
 
-func TestAnotherAgentsTaintIsOnlyForStagingsThatWereThereWhenItWasSeen(t *testing.T) {
+func TestAStagingThatIsNewerThanAnotherAgentsTaintIsNotTakenForBare(t *testing.T) {
 	for name, c := range map[string]struct {
 		seenAfterStaging time.Duration
+		podHasDirectory  bool
 		want             fault.Supply
 	}{
-		"the staging is older": {0, fault.Bare},
-		"the staging is newer": {-time.Second, fault.Fresh},
+		"the staging is older":                          {0, false, fault.Bare},
+		"the staging is newer":                          {-time.Hour, false, fault.Fresh},
+		"it is newer, but a pod has the bare directory": {-time.Hour, true, fault.Bare},
 	} {
 		t.Run(name, func(t *testing.T) {
 			n := newNode(t)
 			n.staging()
+			if c.podHasDirectory {
+				n.mount(mounted{1, n.target("a"), ""})
+			}
 			hold := &foreignHold{seen: time.Now().Add(c.seenAfterStaging), mayBeFor: func(fault.Volume) bool { return true }}
 			n.viewed(view{started: time.Now(), restaged: hold, emptyStagings: []fault.Volume{volume}})
 			n.judgeStagings()

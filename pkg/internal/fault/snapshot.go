@@ -147,11 +147,6 @@ type Staging struct {
 	Tried   time.Time // the last such read; zero if there has been none
 }
 
-// Plug is the change that covers the staging's directory.
-func (s Staging) Plug() MountChange {
-	return MountChange{Action: PlugStaging, Path: s.Path, Staging: s.ID}
-}
-
 // LeftoverKind is what is at a path in a pod's folder.
 type LeftoverKind string
 
@@ -218,5 +213,5 @@ type MountChange struct {
 	Action  MountAction
 	Path    string
 	Device  Device    // for Clear: what must be mounted there
-	Staging StagingID // for PlugStaging: the staging that the path must still belong to
+	Staging StagingID // for PlugStaging: the staging that the path must still belong to, or zero for any
 }

@@ -26,9 +26,9 @@ type remount struct {
 		ended   time.Time
 		err     error
 	}
-	taintAsked time.Time     // zero if the node is not held for it
-	released   bool          // another agent has taken the taint off since the driver was called
-	staging    fault.Staging // as it was when the driver was called
+	taintAsked time.Time // zero if the node is not held for it
+	released   bool      // another agent has taken the taint off since the driver was called
+	staging    string
 	results    fault.Remounted
 }
 
@@ -108,13 +108,13 @@ func (h *Healer) advanceRemounts(admitted []policy.Work) {
 		case m.phase == calling && h.paused():
 			m.step.cancel()
 		case m.phase == plugging:
-			h.plugAfterRemount(&m.machine, m, m.staging)
+			h.plugAfterRemount(&m.machine, m)
 		}
 	}
 }
 
-func (h *Healer) plugAfterRemount(work *machine, after *remount, staging fault.Staging) {
-	what := staging.Plug()
+func (h *Healer) plugAfterRemount(work *machine, after *remount) {
+	what := fault.MountChange{Action: fault.PlugStaging, Path: after.staging}
 	h.changeMount(work, what, func() { h.Reporter.MountChanged(what, podsOf(after.plan.Users)) })
 }
 
@@ -180,7 +180,7 @@ func (h *Healer) call(m *remount) {
 		return !slices.ContainsFunc(m.plan.Users, func(user policy.RepairUser) bool { return user.Pod.Key == t.Pod })
 	})
 	requests.Endpoint, requests.AwaitedBy = h.pass.Snapshot.Drivers[volume.Driver].Endpoint, m.plan.AwaitedBy
-	m.requests, m.staging = fault.Remount{}, h.pass.Snapshot.Stagings[volume]
+	m.requests, m.staging = fault.Remount{}, h.pass.Snapshot.Stagings[volume].Path
 	if m.plan.Taints {
 		h.Reporter.Held()
 	}

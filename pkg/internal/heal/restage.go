@@ -295,7 +295,7 @@ func (h *Healer) stepRestage(r *restage) {
 		}
 	case plugging:
 		if h.needsPlug(r) {
-			h.changeStaging(r, r.volume.Plug())
+			h.plugStaging(r)
 		}
 	}
 	// After an agent's work, kubelet may publish the volume without having staged it.
@@ -308,8 +308,12 @@ func (h *Healer) stepRestage(r *restage) {
 
 func (h *Healer) plugIfBare(r *restage) {
 	if r.volume.Supply == fault.Bare && h.pass.MayChangeMounts() {
-		h.changeStaging(r, r.volume.Plug())
+		h.plugStaging(r)
 	}
+}
+
+func (h *Healer) plugStaging(r *restage) {
+	h.changeStaging(r, fault.MountChange{Action: fault.PlugStaging, Path: r.volume.Path, Staging: r.volume.ID})
 }
 
 func (h *Healer) changeStaging(r *restage, what fault.MountChange) {

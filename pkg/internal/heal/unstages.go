@@ -39,11 +39,11 @@ func (h *Healer) plugAfterLateUnstages() {
 		case late.phase == idle:
 		case late.change.needless: // the driver has removed the directory
 		case late.change.err == nil || !h.pass.passed(late.entered.Add(plugTime)):
-			h.plugAfterRemount(&late.machine, late.remount, staging)
+			h.plugAfterRemount(&late.machine, late.remount)
 		default:
 			h.reportUnplugged(late)
 			if h.pass.passed(late.change.ended.Add(slowPoll)) {
-				h.plugAfterRemount(&late.machine, late.remount, staging)
+				h.plugAfterRemount(&late.machine, late.remount)
 			}
 		}
 	}
@@ -55,7 +55,7 @@ func (h *Healer) reportUnplugged(late *lateUnstage) {
 	}
 	late.reported = true
 	why := fmt.Sprintf("the staging directory %q has become bare after a remount, and cannot be plugged: %v; "+
-		"cordon the node, since a new pod would write to its disk", late.remount.staging.Path, late.change.err)
+		"cordon the node, since a new pod would write to its disk", late.remount.staging, late.change.err)
 	for _, user := range late.remount.plan.Users {
 		h.Reporter.RepairFailed(*user.Case, policy.Remount, why, true)
 	}

@@ -285,8 +285,9 @@ func (a *simAgent) Change(ctx context.Context, change fault.MountChange) (change
 }
 
 func (w *world) changeStaging(v *simVolume, change fault.MountChange) bool {
+	meant := change.Staging == fault.StagingID{} || change.Staging == v.staging
 	switch {
-	case change.Action == fault.PlugStaging && v.record && change.Staging == v.staging && v.mount == nil:
+	case change.Action == fault.PlugStaging && v.record && meant && v.mount == nil:
 		v.mount = w.newPlug()
 		w.coverBareBinds(v, v.mount)
 	case change.Action != fault.Clear || v.mount == nil || v.mount.Device != change.Device:

@@ -306,7 +306,7 @@ func (a *simAgent) Unseal(ctx context.Context) error {
 					})
 				}
 			}
-			finish(v, &v.directory, func() { h.changeStaging(v, fault.MountChange{Action: fault.PlugStaging, Staging: v.staging}) })
+			finish(v, &v.directory, func() { h.changeStaging(v, fault.MountChange{Action: fault.PlugStaging}) })
 		}
 		if errs != nil {
 			return fmt.Errorf("%w: %w", errs, fault.ErrTryAgain)

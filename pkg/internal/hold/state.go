@@ -15,7 +15,7 @@ type Status struct {
 	Deadline time.Time
 	// Foreign is the last value that another agent has written since the taint went on.
 	Foreign Foreign
-	// Lost is when the taint was found gone, if it was still wanted or another agent had written it. That agent may have seen the work finish first.
+	// Lost is when the taint was found gone, if it was still wanted or had a foreign value. Another agent may have seen the work finish first.
 	Lost    time.Time
 	Trouble policy.Trouble
 	// InDoubtUntil is set after a write that failed, and may yet put the taint on.

@@ -134,7 +134,7 @@ func newEmptyPlug() (int, error) {
 func plugStaging(ctx context.Context, path string, meant fault.StagingID) error {
 	return lockAndPlug(ctx, path, func() (int, error) {
 		// The directory is open by now. If kubelet replaces it after this check, the plug does not reach the new one.
-		if current, _ := kubelet.StagedIn(filepath.Dir(path)); current != meant {
+		if current, _ := kubelet.StagedIn(filepath.Dir(path)); meant != (fault.StagingID{}) && current != meant {
 			return -1, errNotNeeded
 		}
 		return newDeadPlug()

@@ -194,8 +194,8 @@ func (r *records) viewed(v view) {
 	}
 	for _, volume := range v.emptyStagings {
 		// The connection has gone without a trace, before this agent could see it.
-		seen := v.restaged.seen
-		r.suspect(volume, fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: seen, Noticed: seen}, nil)
+		dead := fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: v.started, Noticed: v.started}
+		r.suspect(volume, dead, v.restaged.seen, nil)
 	}
 }
 

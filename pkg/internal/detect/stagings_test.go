@@ -110,3 +110,15 @@ func TestAStagingThatIsNewerThanAnotherAgentsTaintIsNotTakenForBare(t *testing.T
 		})
 	}
 }
+
+// A starting pod's time to get its mount is counted from the notice, and a late search must not use it up.
+func TestAnEmptyStagingIsNoticedAtTheSearchAndNotAtTheOtherAgentsTaint(t *testing.T) {
+	n := newNode(t)
+	n.staging()
+	hold := &foreignHold{seen: time.Now(), mayBeFor: func(fault.Volume) bool { return true }}
+	searched := hold.seen.Add(time.Minute)
+	n.viewed(view{started: searched, restaged: hold, emptyStagings: []fault.Volume{volume}})
+	if got := n.stagings.broken[volume].Condition.Noticed; !got.Equal(searched) {
+		t.Errorf("it was noticed at %v, want %v", got, searched)
+	}
+}

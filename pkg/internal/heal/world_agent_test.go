@@ -116,7 +116,8 @@ func (a *simAgent) FindStagings(of func(fault.Volume) bool, seen time.Time) {
 	for _, v := range a.volumes {
 		served := func(p *simPod) bool { return p.targets[v] != nil && p.targets[v].conn != nil }
 		if v.record && v.mount == nil && of(v.Volume) && !v.staging.BeganAfter(seen) && !slices.ContainsFunc(a.pods, served) {
-			a.follow(v, fault.Condition{State: fault.Dead, Began: seen, Noticed: seen})
+			searched := time.Now()
+			a.follow(v, fault.Condition{State: fault.Dead, Began: searched, Noticed: searched})
 		}
 	}
 	a.survey()

@@ -233,7 +233,10 @@ func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) 
 func (h *Healer) reportStuck(affected *report.Affected) {
 	p := &h.pass
 	stuck := map[fault.PodUID]bool{}
-	for _, key := range slices.Concat(slices.Collect(maps.Keys(h.work.removals)), slices.Collect(maps.Keys(p.plan.Teardowns))) {
+	leaving := slices.Collect(maps.Keys(h.work.removals))
+	leaving = slices.AppendSeq(leaving, maps.Keys(p.plan.Teardowns))
+	leaving = slices.AppendSeq(leaving, maps.Keys(h.work.teardowns))
+	for _, key := range leaving {
 		pod := h.Pods.Get(key)
 		if pod == nil || stuck[key] {
 			continue
@@ -242,7 +245,7 @@ func (h *Healer) reportStuck(affected *report.Affected) {
 		if r := h.work.removals[key]; !h.WholeNode && r != nil && !r.reported.IsZero() {
 			deadline = r.reported.Add(policy.Grace(pod, p.Config))
 		}
-		if deadline.IsZero() || !h.seenSince(deadline.Add(policy.TeardownTime)) {
+		if deadline.IsZero() || !h.seenSince(h.stuckAt(key, deadline)) {
 			continue
 		}
 		stuck[key] = true
@@ -253,6 +256,15 @@ func (h *Healer) reportStuck(affected *report.Affected) {
 		}
 	}
 	h.cases.stuck = stuck
+}
+
+// stuckAt is when a pod counts as stuck. After a clear or a plug, kubelet's next attempt is waited for first, up to stuckLimit.
+func (h *Healer) stuckAt(key fault.PodUID, deadline time.Time) time.Time {
+	usual := deadline.Add(policy.TeardownTime)
+	if h.cases.stuck[key] {
+		return usual
+	}
+	return policy.Earliest(policy.Latest(usual, h.work.retriedBy[key]), deadline.Add(stuckLimit))
 }
 
 func (h *Healer) whyNotCleared(key fault.PodUID) string {

@@ -11,8 +11,13 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// teardown is the work on one stopped pod that kubelet cannot end. It lasts while the plan has it.
-type teardown struct{ machine }
+// teardown is the work on one stopped pod that kubelet cannot end. It lasts while the plan has it,
+// and until its last change has been looked at: a survey during a clear can show neither the mount nor its absence.
+type teardown struct {
+	machine
+	pod   *policy.Pod
+	began time.Time // at about kubelet's first failure
+}
 
 // teardownTime is how long each phase of a teardown gets.
 var teardownTime = map[phase]time.Duration{
@@ -70,12 +75,14 @@ func (h *Healer) advanceTeardowns(admitted []policy.Work) {
 		current[pod.Key] = true
 		t := h.work.teardowns[pod.Key]
 		if t == nil {
-			t = &teardown{machine{subject: "teardown " + pod.String(), phase: idle}}
+			t = &teardown{machine: machine{subject: "teardown " + pod.String(), phase: idle}, began: h.pass.Now}
 			h.work.teardowns[pod.Key] = t
 		}
+		t.pod = pod
 		h.advanceTeardown(t, w.Teardown)
 	}
-	maps.DeleteFunc(h.work.teardowns, func(key fault.PodUID, _ *teardown) bool { return !current[key] })
+	maps.DeleteFunc(h.work.teardowns, func(key fault.PodUID, t *teardown) bool { return !current[key] && h.lookedAfterChange(&t.machine) })
+	maps.DeleteFunc(h.work.retriedBy, func(_ fault.PodUID, by time.Time) bool { return h.pass.Now.After(by) })
 }
 
 func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
@@ -93,7 +100,10 @@ func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
 	default:
 		return
 	}
-	h.changeMount(&t.machine, what, func() { h.Reporter.MountChanged(what, []*policy.Pod{plan.Pod}) })
+	h.changeMount(&t.machine, what, func() {
+		h.work.retriedBy[plan.Pod.Key] = time.Now().Add(min(time.Since(t.began), kubeletsLongestPause) + retryMargin)
+		h.Reporter.MountChanged(what, []*policy.Pod{plan.Pod})
+	})
 }
 
 // firstLeftover prefers an outer mount to one inside it, which cannot be reached and goes along.

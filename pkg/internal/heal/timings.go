@@ -94,6 +94,8 @@ const (
 const (
 	// A pod that has waited for silenceLimit gets an Event, whatever it waits for.
 	silenceLimit = 50 * time.Second
+	// A pod that is still there stuckLimit after its grace period is stuck, whatever has just been done for it.
+	stuckLimit = time.Minute
 	// An Event whose particulars have changed is renewed, but not more often than renewalPause.
 	renewalPause = 5 * time.Second
 	// A daemon that hangs again within flapTime gets no second Event.

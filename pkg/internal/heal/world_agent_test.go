@@ -40,10 +40,13 @@ type simAgent struct {
 	snapshot *fault.Snapshot
 	informed map[fault.PodUID]*policy.Pod
 	followed map[*simVolume]*fault.Staging
+	// midClear has the targets that are being cleared. A real survey can find such a mount in the table
+	// and its connection gone, and then lists neither a dead mount nor an empty target.
+	midClear map[*target]bool
 }
 
 func (w *world) start() {
-	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*fault.Staging{}}
+	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*fault.Staging{}, midClear: map[*target]bool{}}
 	client, err := pods.NewClient(&rest.Config{Host: "http://simulated", ContentConfig: rest.ContentConfig{ContentType: "application/json"}}, &http.Client{Transport: a})
 	if err != nil {
 		w.t.Fatal(err)
@@ -129,7 +132,9 @@ func (a *simAgent) inform() {
 	}
 	a.informed = map[fault.PodUID]*policy.Pod{}
 	for _, p := range a.pods {
-		a.informed[p.Key] = new(p.Pod)
+		if !p.deletedByForce {
+			a.informed[p.Key] = new(p.Pod)
+		}
 	}
 }
 
@@ -206,7 +211,7 @@ func (a *simAgent) survey() {
 	for _, p := range a.pods {
 		s.Containers.Running[p.Key] = p.container != nil
 		for _, v := range p.volumes {
-			if t := p.targets[v]; t != nil {
+			if t := p.targets[v]; t != nil && !a.midClear[t] {
 				a.addTarget(s, p, v, t)
 			}
 		}
@@ -258,7 +263,7 @@ func (a *simAgent) Change(ctx context.Context, change fault.MountChange) (change
 			return errors.New("the kernel refuses")
 		}
 		apply := func(d *directory, effect func() bool) error {
-			if h.sleep(context.Background(), 5*time.Millisecond); change.Action != fault.Clear {
+			if h.sleep(context.Background(), 5*time.Millisecond+h.helper.changeLag); change.Action != fault.Clear {
 				if err := h.awaitLock(d); err != nil {
 					return err
 				}
@@ -276,13 +281,28 @@ func (a *simAgent) Change(ctx context.Context, change fault.MountChange) (change
 			for _, p := range a.pods {
 				if t := p.targets[v]; t != nil && change.Path == p.path(v) {
 					a.checkMayTouch(p.Key)
-					return apply(&t.directory, func() bool { return p.targets[v] == t && a.changeTarget(p, v, t, change) })
+					return apply(&t.directory, func() bool {
+						if p.targets[v] != t || !a.changeTarget(p, v, t, change) {
+							return false
+						}
+						if change.Action == fault.Clear {
+							h.surveyMidClear(t)
+						}
+						return true
+					})
 				}
 			}
 		}
 		return nil
 	})
 	return changed, err
+}
+
+func (h *simHelper) surveyMidClear(t *target) {
+	h.midClear[t] = true
+	h.publish()
+	h.sleep(context.Background(), tick)
+	delete(h.midClear, t)
 }
 
 func (w *world) changeStaging(v *simVolume, change fault.MountChange) bool {

@@ -58,6 +58,7 @@ type helperTrouble struct {
 	once     bool
 	// These last.
 	cannotRun, daemonsEndAtOnce, changesFail bool
+	changeLag                                time.Duration
 }
 
 func (w *world) accidentAt(step helperStep) accident {

@@ -89,11 +89,9 @@ type work struct {
 	repairs      map[fault.PodUID]*repair
 	gates        map[fault.PodUID]*readiness
 	lateUnstages map[fault.Volume]*lateUnstage
-	// retriedBy is when kubelet will have tried again to end a pod, after a teardown's last change.
-	retriedBy map[fault.PodUID]time.Time
-	seals     seals
-	breaker   breaker
-	turn      turnRecord
+	seals        seals
+	breaker      breaker
+	turn         turnRecord
 	// stopping is set once the agent is being uninstalled.
 	stopping bool
 }
@@ -120,7 +118,7 @@ func New(opts Options) *Healer {
 		work: work{
 			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{},
 			aborts: map[uint64]*abort{}, remounts: map[fault.Volume]*remount{}, repairs: map[fault.PodUID]*repair{}, breaker: breaker{},
-			lateUnstages: map[fault.Volume]*lateUnstage{}, retriedBy: map[fault.PodUID]time.Time{},
+			lateUnstages: map[fault.Volume]*lateUnstage{},
 		},
 		cases: cases{incidents: map[fault.PodUID]*incident{}, counted: map[uint64]bool{}, unhealthy: map[fault.PodUID]time.Time{}},
 	}
@@ -206,15 +204,13 @@ func (h *Healer) makePlan() {
 
 // departed keeps what was known of pods that have been deleted by force, for as long as they leave something behind.
 func (h *Healer) departed(next policy.Situation) map[fault.PodUID]*policy.Pod {
-	last, departed := h.pass.plan, map[fault.PodUID]*policy.Pod{}
+	departed := map[fault.PodUID]*policy.Pod{}
 	for _, leftover := range next.Snapshot.Leftovers {
 		key := leftover.Pod
 		switch {
 		case next.Pods.Get(key) != nil:
-		case last.Teardowns[key] != nil:
-			departed[key] = last.Teardowns[key].Pod
-		case last.Cases[key] != nil:
-			departed[key] = last.Cases[key].Pod
+		case h.pass.plan.Cases[key] != nil:
+			departed[key] = h.pass.plan.Cases[key].Pod
 		case h.work.teardowns[key] != nil:
 			departed[key] = h.work.teardowns[key].pod
 		}

@@ -162,7 +162,7 @@ func (h *Healer) end(in *incident, outcome report.Outcome, at time.Time, note st
 // followUp brings each incident to its outcome, and counts the pods that are affected. It yields to a burst of deletions.
 func (h *Healer) followUp() {
 	p, all := &h.pass, &h.cases
-	if len(all.incidents)+len(all.stuck)+len(p.plan.Teardowns) == 0 {
+	if len(all.incidents)+len(all.stuck)+len(h.work.teardowns) == 0 {
 		return
 	}
 	due := all.followedUp.Add(outcomePoll)
@@ -233,10 +233,7 @@ func (h *Healer) follow(in *incident, live liveUses, affected *report.Affected) 
 func (h *Healer) reportStuck(affected *report.Affected) {
 	p := &h.pass
 	stuck := map[fault.PodUID]bool{}
-	leaving := slices.Collect(maps.Keys(h.work.removals))
-	leaving = slices.AppendSeq(leaving, maps.Keys(p.plan.Teardowns))
-	leaving = slices.AppendSeq(leaving, maps.Keys(h.work.teardowns))
-	for _, key := range leaving {
+	for _, key := range slices.Concat(slices.Collect(maps.Keys(h.work.removals)), slices.Collect(maps.Keys(h.work.teardowns))) {
 		pod := h.Pods.Get(key)
 		if pod == nil || stuck[key] {
 			continue
@@ -245,7 +242,11 @@ func (h *Healer) reportStuck(affected *report.Affected) {
 		if r := h.work.removals[key]; !h.WholeNode && r != nil && !r.reported.IsZero() {
 			deadline = r.reported.Add(policy.Grace(pod, p.Config))
 		}
-		if deadline.IsZero() || !h.seenSince(h.stuckAt(key, deadline)) {
+		patience := policy.TeardownTime
+		if t := h.work.teardowns[key]; t != nil && t.helping() && !h.cases.stuck[key] {
+			patience = helpedTeardownTime
+		}
+		if deadline.IsZero() || !h.seenSince(deadline.Add(patience)) {
 			continue
 		}
 		stuck[key] = true
@@ -256,15 +257,6 @@ func (h *Healer) reportStuck(affected *report.Affected) {
 		}
 	}
 	h.cases.stuck = stuck
-}
-
-// stuckAt is when a pod counts as stuck. After a clear or a plug, kubelet's next attempt is waited for first, up to stuckLimit.
-func (h *Healer) stuckAt(key fault.PodUID, deadline time.Time) time.Time {
-	usual := deadline.Add(policy.TeardownTime)
-	if h.cases.stuck[key] {
-		return usual
-	}
-	return policy.Earliest(policy.Latest(usual, h.work.retriedBy[key]), deadline.Add(stuckLimit))
 }
 
 func (h *Healer) whyNotCleared(key fault.PodUID) string {

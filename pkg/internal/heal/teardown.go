@@ -2,7 +2,6 @@ package heal
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -11,12 +10,25 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// teardown is the work on one stopped pod that kubelet cannot end. It lasts while the plan has it,
-// and until its last change has been looked at: a survey during a clear can show neither the mount nor its absence.
+// teardown is the work on one stopped pod that kubelet cannot end. It is idle while the policy or the gate holds it back.
 type teardown struct {
 	machine
 	pod   *policy.Pod
-	began time.Time // at about kubelet's first failure
+	acted bool // it has tried a clear or a plug
+	// missed is since when the plan has lacked it, or zero.
+	missed time.Time
+}
+
+// helping reports whether the pod may yet end by this work.
+func (t *teardown) helping() bool { return t.acted || t.missed.IsZero() && t.phase != idle }
+
+// over takes a second survey to believe that nothing is left: one during an unmount can show neither the mount nor its absence.
+// A teardown that has acted stays for as long as it keeps its pod from being called stuck.
+func (t *teardown) over(surveyed time.Time) bool {
+	if t.change.running || t.acted && surveyed.Before(t.pod.Deadline.Add(helpedTeardownTime)) {
+		return false
+	}
+	return surveyed.After(policy.Latest(t.missed, t.change.ended))
 }
 
 // teardownTime is how long each phase of a teardown gets.
@@ -66,23 +78,34 @@ func (f teardownFacts) next(now phase) phase {
 }
 
 func (h *Healer) advanceTeardowns(admitted []policy.Work) {
-	current := map[fault.PodUID]bool{}
+	p, mayAct := &h.pass, map[fault.PodUID]bool{}
 	for _, w := range admitted {
-		if w.Kind != policy.TearDown {
-			continue
+		if w.Kind == policy.TearDown {
+			mayAct[w.Teardown.Pod.Key] = true
 		}
-		pod := w.Teardown.Pod
-		current[pod.Key] = true
-		t := h.work.teardowns[pod.Key]
-		if t == nil {
-			t = &teardown{machine: machine{subject: "teardown " + pod.String(), phase: idle}, began: h.pass.Now}
-			h.work.teardowns[pod.Key] = t
-		}
-		t.pod = pod
-		h.advanceTeardown(t, w.Teardown)
 	}
-	maps.DeleteFunc(h.work.teardowns, func(key fault.PodUID, t *teardown) bool { return !current[key] && h.lookedAfterChange(&t.machine) })
-	maps.DeleteFunc(h.work.retriedBy, func(_ fault.PodUID, by time.Time) bool { return h.pass.Now.After(by) })
+	for key, plan := range p.plan.Teardowns {
+		t := h.work.teardowns[key]
+		if t == nil {
+			t = &teardown{machine: machine{subject: "teardown " + plan.Pod.String(), phase: idle}}
+			h.work.teardowns[key] = t
+		}
+		t.pod, t.missed = plan.Pod, time.Time{}
+		if mayAct[key] {
+			h.advanceTeardown(t, plan)
+		} else if t.phase != idle {
+			h.enter(&t.machine, idle)
+		}
+	}
+	for key, t := range h.work.teardowns {
+		switch {
+		case p.plan.Teardowns[key] != nil:
+		case t.missed.IsZero():
+			t.missed = p.Now
+		case t.over(p.Snapshot.Surveyed):
+			delete(h.work.teardowns, key)
+		}
+	}
 }
 
 func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
@@ -100,10 +123,8 @@ func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
 	default:
 		return
 	}
-	h.changeMount(&t.machine, what, func() {
-		h.work.retriedBy[plan.Pod.Key] = time.Now().Add(min(time.Since(t.began), kubeletsLongestPause) + retryMargin)
-		h.Reporter.MountChanged(what, []*policy.Pod{plan.Pod})
-	})
+	t.acted = true
+	h.changeMount(&t.machine, what, func() { h.Reporter.MountChanged(what, []*policy.Pod{plan.Pod}) })
 }
 
 // firstLeftover prefers an outer mount to one inside it, which cannot be reached and goes along.

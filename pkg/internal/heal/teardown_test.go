@@ -39,6 +39,30 @@ func TestAPodThatWasDeletedByForceIsRememberedThroughTheClear(t *testing.T) {
 	})
 }
 
+func TestAPodThatWasDeletedByForceIsRememberedThroughAnothersUnmount(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		old := w.needsClearAndPlug()
+		w.run(2*time.Second, tick, nil)
+		target := old.targets[old.volumes[0]]
+		w.change(func() { old.deletedByForce = true })
+		w.change(func() { target.conn, target.midUnmount = nil, true })
+		w.change(func() { target.midUnmount = false })
+		w.run(time.Minute, tick, nil)
+		w.expect("its target to go", func() bool { return len(old.targets) == 0 })
+	})
+}
+
+func TestAPodIsNotCalledStuckWhileALateTeardownIsUnderWay(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		old := w.needsClearAndPlug()
+		w.change(func() { w.runtimeDown = true })
+		w.run(time.Until(old.Deadline)+28*time.Second, tick, nil)
+		w.change(func() { w.runtimeDown = false })
+		w.run(time.Minute, tick, nil)
+		w.expect("a healing with no call for a person", func() bool { return w.saw("FuseHealed") && !w.saw("FusePodStuck") })
+	})
+}
+
 func TestAPodIsNotCalledStuckBeforeKubeletHasTriedThePlug(t *testing.T) {
 	simulate(t, 0, func(w *world) {
 		// The plug misses kubelet's attempt at 16 s, and the next is at 32 s.

@@ -94,8 +94,9 @@ const (
 const (
 	// A pod that has waited for silenceLimit gets an Event, whatever it waits for.
 	silenceLimit = 50 * time.Second
-	// A pod that is still there stuckLimit after its grace period is stuck, whatever has just been done for it.
-	stuckLimit = time.Minute
+	// A pod whose mounts are cleared or plugged is stuck only helpedTeardownTime after its grace period.
+	// kubelet tries again 16 and 32 s after its first failure, and on a busy node a plug misses the first of those.
+	helpedTeardownTime = time.Minute
 	// An Event whose particulars have changed is renewed, but not more often than renewalPause.
 	renewalPause = 5 * time.Second
 	// A daemon that hangs again within flapTime gets no second Event.

@@ -40,13 +40,10 @@ type simAgent struct {
 	snapshot *fault.Snapshot
 	informed map[fault.PodUID]*policy.Pod
 	followed map[*simVolume]*fault.Staging
-	// midClear has the targets that are being cleared. A real survey can find such a mount in the table
-	// and its connection gone, and then lists neither a dead mount nor an empty target.
-	midClear map[*target]bool
 }
 
 func (w *world) start() {
-	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*fault.Staging{}, midClear: map[*target]bool{}}
+	a := &simAgent{world: w, changed: wake.New(), started: time.Now(), mayWatch: w.random.IntN(3) > 0, followed: map[*simVolume]*fault.Staging{}}
 	client, err := pods.NewClient(&rest.Config{Host: "http://simulated", ContentConfig: rest.ContentConfig{ContentType: "application/json"}}, &http.Client{Transport: a})
 	if err != nil {
 		w.t.Fatal(err)
@@ -211,7 +208,7 @@ func (a *simAgent) survey() {
 	for _, p := range a.pods {
 		s.Containers.Running[p.Key] = p.container != nil
 		for _, v := range p.volumes {
-			if t := p.targets[v]; t != nil && !a.midClear[t] {
+			if t := p.targets[v]; t != nil && !t.midUnmount {
 				a.addTarget(s, p, v, t)
 			}
 		}
@@ -299,10 +296,10 @@ func (a *simAgent) Change(ctx context.Context, change fault.MountChange) (change
 }
 
 func (h *simHelper) surveyMidClear(t *target) {
-	h.midClear[t] = true
+	t.midUnmount = true
 	h.publish()
+	t.midUnmount = false
 	h.sleep(context.Background(), tick)
-	delete(h.midClear, t)
 }
 
 func (w *world) changeStaging(v *simVolume, change fault.MountChange) bool {

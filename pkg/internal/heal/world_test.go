@@ -150,6 +150,8 @@ type target struct {
 	bareBind bool // beneath conn, if both are there
 	plug     bool
 	retry    backoff
+	// midUnmount makes a survey list nothing, as a real one does that finds the mount in the table and its connection gone.
+	midUnmount bool
 }
 
 func (p *simPod) path(v *simVolume) string { return "/pods/" + p.Name + "/" + v.Handle }

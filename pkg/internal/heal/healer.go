@@ -89,9 +89,11 @@ type work struct {
 	repairs      map[fault.PodUID]*repair
 	gates        map[fault.PodUID]*readiness
 	lateUnstages map[fault.Volume]*lateUnstage
-	seals        seals
-	breaker      breaker
-	turn         turnRecord
+	// helped has the pods for which a teardown has tried a clear or a plug.
+	helped  map[fault.PodUID]bool
+	seals   seals
+	breaker breaker
+	turn    turnRecord
 	// stopping is set once the agent is being uninstalled.
 	stopping bool
 }
@@ -118,7 +120,7 @@ func New(opts Options) *Healer {
 		work: work{
 			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{},
 			aborts: map[uint64]*abort{}, remounts: map[fault.Volume]*remount{}, repairs: map[fault.PodUID]*repair{}, breaker: breaker{},
-			lateUnstages: map[fault.Volume]*lateUnstage{},
+			lateUnstages: map[fault.Volume]*lateUnstage{}, helped: map[fault.PodUID]bool{},
 		},
 		cases: cases{incidents: map[fault.PodUID]*incident{}, counted: map[uint64]bool{}, unhealthy: map[fault.PodUID]time.Time{}},
 	}

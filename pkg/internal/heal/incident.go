@@ -162,7 +162,7 @@ func (h *Healer) end(in *incident, outcome report.Outcome, at time.Time, note st
 // followUp brings each incident to its outcome, and counts the pods that are affected. It yields to a burst of deletions.
 func (h *Healer) followUp() {
 	p, all := &h.pass, &h.cases
-	if len(all.incidents)+len(all.stuck)+len(h.work.teardowns) == 0 {
+	if len(all.incidents)+len(all.stuck)+len(p.plan.Teardowns) == 0 {
 		return
 	}
 	due := all.followedUp.Add(outcomePoll)
@@ -242,11 +242,10 @@ func (h *Healer) reportStuck(affected *report.Affected) {
 		if r := h.work.removals[key]; !h.WholeNode && r != nil && !r.reported.IsZero() {
 			deadline = r.reported.Add(policy.Grace(pod, p.Config))
 		}
-		patience := policy.TeardownTime
-		if t := h.work.teardowns[key]; t != nil && t.helping() && !h.cases.stuck[key] {
-			patience = helpedTeardownTime
+		if deadline.IsZero() || !h.seenSince(deadline.Add(policy.TeardownTime)) {
+			continue
 		}
-		if deadline.IsZero() || !h.seenSince(deadline.Add(patience)) {
+		if !h.cases.stuck[key] && !h.becomesStuck(key, deadline) {
 			continue
 		}
 		stuck[key] = true
@@ -257,6 +256,19 @@ func (h *Healer) reportStuck(affected *report.Affected) {
 		}
 	}
 	h.cases.stuck = stuck
+}
+
+// becomesStuck is for a pod that has had the usual time after its deadline.
+func (h *Healer) becomesStuck(key fault.PodUID, deadline time.Time) bool {
+	t := h.work.teardowns[key]
+	switch {
+	case h.work.removals[key] == nil && h.pass.plan.Teardowns[key] == nil:
+		return false // someone else has deleted it, and no FUSE volume is in its way
+	case h.work.helped[key], t != nil && t.phase != idle:
+		return h.seenSince(deadline.Add(helpedTeardownTime))
+	default:
+		return true
+	}
 }
 
 func (h *Healer) whyNotCleared(key fault.PodUID) string {

@@ -29,7 +29,7 @@ func (h *Healer) liftSeals() {
 	// An agent that ran beside this one may have been killed. A seal then shows as a pod that cannot end.
 	stuck := false
 	for _, t := range h.work.teardowns {
-		stuck = stuck || t.phase != idle && t.phase != unmounting && s.searched.Before(t.entered)
+		stuck = stuck || t.obstructed() && s.searched.Before(t.entered)
 	}
 	needed := s.mayBeLeft || !s.searchedOnce || stuck
 	if !needed || !h.WholeNode || !p.Snapshot.SeesContainers || h.paused() || !s.due(p) {

@@ -2,6 +2,7 @@ package heal
 
 import (
 	"cmp"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -13,23 +14,13 @@ import (
 // teardown is the work on one stopped pod that kubelet cannot end. It is idle while the policy or the gate holds it back.
 type teardown struct {
 	machine
-	pod   *policy.Pod
-	acted bool // it has tried a clear or a plug
+	pod *policy.Pod
 	// missed is since when the plan has lacked it, or zero.
 	missed time.Time
 }
 
-// helping reports whether the pod may yet end by this work.
-func (t *teardown) helping() bool { return t.acted || t.missed.IsZero() && t.phase != idle }
-
-// over takes a second survey to believe that nothing is left: one during an unmount can show neither the mount nor its absence.
-// A teardown that has acted stays for as long as it keeps its pod from being called stuck.
-func (t *teardown) over(surveyed time.Time) bool {
-	if t.change.running || t.acted && surveyed.Before(t.pod.Deadline.Add(helpedTeardownTime)) {
-		return false
-	}
-	return surveyed.After(policy.Latest(t.missed, t.change.ended))
-}
+// obstructed reports whether kubelet has had its turn in vain.
+func (t *teardown) obstructed() bool { return t.phase != idle && t.phase != unmounting }
 
 // teardownTime is how long each phase of a teardown gets.
 var teardownTime = map[phase]time.Duration{
@@ -97,15 +88,20 @@ func (h *Healer) advanceTeardowns(admitted []policy.Work) {
 			h.enter(&t.machine, idle)
 		}
 	}
-	for key, t := range h.work.teardowns {
-		switch {
-		case p.plan.Teardowns[key] != nil:
-		case t.missed.IsZero():
-			t.missed = p.Now
-		case t.over(p.Snapshot.Surveyed):
-			delete(h.work.teardowns, key)
-		}
+	maps.DeleteFunc(h.work.teardowns, func(key fault.PodUID, t *teardown) bool { return p.plan.Teardowns[key] == nil && h.confirmEnd(t) })
+	maps.DeleteFunc(h.work.helped, func(key fault.PodUID, _ bool) bool { return h.Pods.Get(key) == nil })
+}
+
+// confirmEnd takes a second survey to believe that nothing is left: one during an unmount can show neither the mount nor its absence.
+func (h *Healer) confirmEnd(t *teardown) bool {
+	if t.missed.IsZero() {
+		t.missed = h.pass.Now
 	}
+	due := t.missed.Add(changePause)
+	if t.obstructed() {
+		return h.seenSince(due) && h.lookedAfterChange(&t.machine)
+	}
+	return !h.pass.Snapshot.Surveyed.Before(due) // any pod that stops can come this far, so no survey is asked for
 }
 
 func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
@@ -123,7 +119,7 @@ func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
 	default:
 		return
 	}
-	t.acted = true
+	h.work.helped[plan.Pod.Key] = true
 	h.changeMount(&t.machine, what, func() { h.Reporter.MountChanged(what, []*policy.Pod{plan.Pod}) })
 }
 

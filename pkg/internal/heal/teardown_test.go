@@ -102,3 +102,39 @@ func TestAStuckPodIsReportedOnceThoughItIsClearedLater(t *testing.T) {
 		w.expect("one Event, and the target to go", func() bool { return w.count("Pod/", "FusePodStuck") == 1 && len(old.targets) == 0 })
 	})
 }
+
+func TestAMountThatDiesAfterATeardownGetsOneOfItsOwn(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		old := w.needsClearAndPlug()
+		w.change(func() { old.hasFinalizer = true })
+		w.run(time.Minute, tick, func() bool { return len(old.targets) == 0 })
+		w.run(5*time.Second, tick, nil)
+		w.change(func() {
+			second := &target{conn: w.newConn()}
+			second.conn.kill()
+			old.targets[old.volumes[0]] = second
+		})
+		w.run(teardownTime[unmounting]+2*tick, tick, nil)
+		w.expect("a second clear", func() bool { return w.changes[fault.Clear] == 2 })
+	})
+}
+
+func TestAnothersPodIsNotCalledStuckOnceNothingIsLeft(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.workload(1, time.Second, w.volume(false, unpublishFailsOnNone))
+		w.begin()
+		old := w.pods[0]
+		w.change(func() {
+			w.terminate(old)
+			old.hasFinalizer, w.driverDown, old.targets[old.volumes[0]].conn = true, true, nil
+		})
+		w.run(time.Until(old.Deadline)+30*time.Second-2*tick, tick, nil)
+		// No change of a mount announces this, so the next survey is the one that the agent asks for.
+		w.mu.Lock()
+		clear(old.targets)
+		w.mu.Unlock()
+		time.Sleep(time.Second)
+		w.run(2*time.Minute, tick, nil)
+		w.expect("no Event", func() bool { return !w.saw("FusePodStuck") })
+	})
+}

@@ -65,7 +65,7 @@ func (w *world) step() {
 			p.hadLive[v] = p.hadLive[v] || !p.Pending && t.conn != nil && !t.conn.dead()
 		}
 	}
-	w.pods = slices.DeleteFunc(w.pods, func(p *simPod) bool { return p.Terminating() && p.Finished && len(p.targets) == 0 })
+	w.pods = slices.DeleteFunc(w.pods, func(p *simPod) bool { return p.Terminating() && p.Finished && len(p.targets) == 0 && !p.hasFinalizer })
 	for _, v := range w.volumes {
 		if v.staged && v.kubelet != deviceUnmounted && len(w.users(v)) == 0 && v.retry.due() {
 			w.unstage(v)

@@ -131,6 +131,7 @@ type simPod struct {
 	leaveAt, brokenSince time.Time
 	pastTaint            bool // it was bound though the node was tainted
 	unseen               bool // the informer had not told of it when one of its volumes was last remounted
+	hasFinalizer         bool
 	deletedByForce       bool // it has left the API, but not the node
 	hadLive              map[*simVolume]bool
 

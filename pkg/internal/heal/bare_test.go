@@ -133,3 +133,21 @@ func TestAPodWithAnotherVolumeUnmountedIsReportedAndNotCalledRepaired(t *testing
 		})
 	}
 }
+
+func TestAPodThatWaitsForAnotherDeadVolumeIsNotCalledRepaired(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		w.cfg.Repair = config.RepairFirst
+		direct, staged := w.volume(false), w.volume(true)
+		staged.record, staged.mount = true, w.newPlug()
+		w.workload(1, time.Second, direct, staged)
+		w.run(time.Second, tick, nil)
+		waiting := w.pods[0]
+		w.change(waiting.targets[direct].conn.kill)
+		// A new agent gives kubelet some seconds to unstage, before it asks which pods want the volume.
+		w.start()
+		w.run(3*time.Second, tick, nil)
+		w.expect("a remount", func() bool { return waiting.targets[direct].conn.live() })
+		w.run(10*time.Second, tick, nil)
+		w.expect("a deletion, and no Event of a repair", func() bool { return w.saw("FusePodDeleted") && !w.saw("FuseRepairedInPlace") })
+	})
+}

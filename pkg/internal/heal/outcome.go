@@ -117,6 +117,8 @@ func (h *Healer) endRepairInPlace(in *incident, verified time.Time) (over bool) 
 		return l.Pod == in.Pod.Key && l.Kind == fault.EmptyTarget && p.Config.Drivers.Passes(l.Volume.Driver)
 	})
 	switch {
+	case h.mayWaitForStaging(in.Pod.Key):
+		return false
 	case empty < 0:
 		h.end(in, report.RepairedInPlace, verified, "it was repaired in place, and each running container has a live mount; what the old daemon had not written is lost")
 	case !h.seenSince(in.clearSince.Add(restoreTime)):
@@ -126,6 +128,20 @@ func (h *Healer) endRepairInPlace(in *incident, verified time.Time) (over bool) 
 		h.end(in, report.NeedsPerson, p.Now, "")
 	}
 	return true
+}
+
+// mayWaitForStaging reports whether a pod that is yet to start could turn out to want a broken staged volume.
+// While kubelet has its time to unstage one, the plan has no case for the pods that wait for it.
+func (h *Healer) mayWaitForStaging(key fault.PodUID) bool {
+	if pod := h.Pods.Get(key); pod == nil || !pod.Pending {
+		return false
+	}
+	for _, v := range h.pass.plan.StagedVolumes {
+		if v.Verdict.Action == policy.Wait && h.pass.Snapshot.Surveyed.Before(v.Verdict.Until) {
+			return true
+		}
+	}
+	return false
 }
 
 // awaitsFirstProbe reports whether a pod has a mount whose daemon has neither answered nor run out of time yet.

@@ -97,6 +97,9 @@ func (h *simHelper) takeTarget(p *simPod) error {
 		if p.targets[h.volume] != t {
 			return unpublished
 		}
+		if t.sealed && t.conn == nil {
+			h.had[&t.directory] = nil // a killed helper has left it bare
+		}
 		t.sealed, h.guarded = true, append(h.guarded, guardedTarget{p, t})
 		return nil
 	})

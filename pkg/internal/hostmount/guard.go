@@ -83,6 +83,10 @@ func (g *guard) takeTarget(ctx context.Context, pod fault.PodUID, name string) e
 		return err
 	}
 	_, g.hadMount[path] = topAt(path)
+	// A remount that was killed has left the path bare. This one lifts that seal too, even if it never gets to the target.
+	if _, sealed := g.below.sealed(path); sealed && !g.hadMount[path] {
+		g.emptied[path] = -1
+	}
 	return g.seal(fault.Use{Pod: pod, Path: path})
 }
 

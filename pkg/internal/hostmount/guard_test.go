@@ -1,0 +1,37 @@
+//go:build rig
+
+package hostmount
+
+import (
+	"errors"
+	"os"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+)
+
+func TestARemountThatEndsEarlyCoversATargetThatAKilledOneHasLeftBare(t *testing.T) {
+	const pod, name = "pod", "volume"
+	dir := kubelet.Dir(t.TempDir())
+	path := dir.TargetPath(pod, name)
+	check(t, os.MkdirAll(path, 0o755))
+	t.Cleanup(func() { _ = unix.Unmount(path, unix.MNT_DETACH) })
+	killed := newUndersides()
+	defer killed.close()
+	check(t, killed.seal(path))
+
+	g, err := newGuard(dir, fault.Volume{Driver: "driver", Handle: name})
+	check(t, err)
+	check(t, g.takeTarget(t.Context(), pod, name))
+	g.finish()
+
+	if err := os.WriteFile(path+"/file", nil, 0o644); !errors.Is(err, unix.ENOTCONN) {
+		t.Errorf("a write gave %v, want a plug to stop it", err)
+	}
+	if _, sealed := killed.sealed(path); sealed {
+		t.Error("the seal is still on")
+	}
+}

@@ -111,6 +111,7 @@ func (a *simAgent) RoundTrip(sent *http.Request) (*http.Response, error) {
 	// A repair needs no Event and no removal.
 	if what != noMishap && !a.crashed && (sent.Method == http.MethodGet || sent.Method == http.MethodPatch) {
 		a.lastMishap = time.Now()
+		a.keepHistory() // the agent may act on this before the world changes again
 	}
 	if sent.Method == http.MethodPatch && strings.Contains(sent.URL.Path, "/nodes/") {
 		if a.node.asked++; a.node.contested > 0 {

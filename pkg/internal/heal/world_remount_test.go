@@ -253,7 +253,7 @@ func (h *simHelper) finish() {
 			return h.unseal(v, &g.directory)
 		})
 	}
-	if v.sealed && v.mount != nil {
+	if v.sealed && v.mount != nil && v.lock == h {
 		_ = h.do(unsealStep, func() error { return h.unseal(v, &v.directory) })
 	}
 }

@@ -191,6 +191,10 @@ func (g *guard) react() error {
 // finish covers the paths that are bare, the staging path first so that no further pod gets that, and lifts the seals.
 func (g *guard) finish() {
 	g.stopWatching()
+	defer g.below.close()
+	if len(g.locks) == 0 {
+		return // any seal is that of the helper which has the lock
+	}
 	_ = g.stopLatecomers()
 	g.cover(g.staging)
 	_ = g.stopLatecomers()
@@ -211,7 +215,6 @@ func (g *guard) finish() {
 	if _, mounted := topAt(g.staging); mounted {
 		g.unsealStaging(processes)
 	}
-	g.below.close()
 	for _, l := range g.locks {
 		l.release()
 	}

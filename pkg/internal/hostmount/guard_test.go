@@ -3,6 +3,7 @@
 package hostmount
 
 import (
+	"context"
 	"errors"
 	"os"
 	"testing"
@@ -33,5 +34,31 @@ func TestARemountThatEndsEarlyCoversATargetThatAKilledOneHasLeftBare(t *testing.
 	}
 	if _, sealed := killed.sealed(path); sealed {
 		t.Error("the seal is still on")
+	}
+}
+
+func TestARemountThatNeverGetsItsTurnLeavesAnothersSeal(t *testing.T) {
+	dir, volume := kubelet.Dir(t.TempDir()), fault.Volume{Driver: "driver", Handle: "volume"}
+	path := dir.StagingPath(volume)
+	check(t, os.MkdirAll(path, 0o755))
+	t.Cleanup(func() { _ = unix.Unmount(path, unix.MNT_DETACH) })
+	check(t, plug(path, newDeadPlug))
+	first, err := newGuard(dir, volume)
+	check(t, err)
+	defer first.finish()
+	check(t, first.takeStaging(t.Context()))
+	check(t, first.below.seal(path))
+
+	second, err := newGuard(dir, volume)
+	check(t, err)
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	if err := second.takeStaging(ended); !errors.Is(err, fault.ErrTryAgain) {
+		t.Errorf("the second remount got %v, want to be told to try again", err)
+	}
+	second.finish()
+
+	if _, sealed := first.below.sealed(path); !sealed {
+		t.Error("the first remount's seal has gone")
 	}
 }

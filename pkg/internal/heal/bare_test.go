@@ -151,3 +151,21 @@ func TestAPodThatWaitsForAnotherDeadVolumeIsNotCalledRepaired(t *testing.T) {
 		w.expect("a deletion, and no Event of a repair", func() bool { return w.saw("FusePodDeleted") && !w.saw("FuseRepairedInPlace") })
 	})
 }
+
+func TestAPodThatIsBoundToTheSealOfAKilledRemountIsLeftToAPerson(t *testing.T) {
+	simulate(t, 0, func(w *world) {
+		v := w.volume(true)
+		p := w.ownedPod(config.RepairFirst, v)
+		w.stop(w.agents[0])
+		w.change(func() {
+			p.stopContainer()
+			v.mount, v.sealed, p.targets[v] = nil, true, &target{bareBind: true}
+			w.startContainer(p)
+		})
+		w.start()
+		w.run(2*time.Minute, tick, nil)
+		w.expect("an Event, no deletion, and nothing more owed", func() bool {
+			return w.saw("Pod/"+p.Name, "FuseMountMissing") && len(w.deletions) == 0 && w.settled()
+		})
+	})
+}

@@ -224,6 +224,11 @@ func (w *world) settled() bool { return !w.node.tainted && len(w.unplaced) == 0 
 
 // owed lists the pods that are broken or stuck, with nothing to excuse the agent, and what remounts have left.
 func (w *world) owed() (names []string) {
+	// A pod that has started on a killed remount's sealed staging directory has written nothing, but the agent cannot know that.
+	leftToAPerson := func(p *simPod) bool {
+		boundBare := slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return p.targets[v] != nil && p.targets[v].bareBind })
+		return p.spared() || boundBare && p.Started && w.saw("Pod/"+p.Name+" ", "FuseMountMissing")
+	}
 	blocked := map[*simVolume]bool{}
 	isBlocked := func(p *simPod) bool {
 		return slices.ContainsFunc(p.volumes, func(v *simVolume) bool { return blocked[v] })
@@ -234,14 +239,14 @@ func (w *world) owed() (names []string) {
 				if p.Terminating() || p.Finished {
 					return p.excluded()
 				}
-				return p.spared() || p.PassesTaint || isBlocked(p)
+				return leftToAPerson(p) || p.PassesTaint || isBlocked(p)
 			})
 		}
 	}
 	for _, p := range w.pods {
 		switch {
 		case p.excluded():
-		case p.Terminating(), !p.Finished && (p.Pending || p.broken() || w.knownToLinger(p)) && !p.spared() && !isBlocked(p), !p.Finished && w.repairable(p):
+		case p.Terminating(), !p.Finished && (p.Pending || p.broken() || w.knownToLinger(p)) && !leftToAPerson(p) && !isBlocked(p), !p.Finished && w.repairable(p):
 			names = append(names, p.Name)
 		}
 	}

@@ -117,7 +117,7 @@ func (h *Healer) endRepairInPlace(in *incident, verified time.Time) (over bool) 
 		return l.Pod == in.Pod.Key && l.Kind == fault.EmptyTarget && p.Config.Drivers.Passes(l.Volume.Driver)
 	})
 	switch {
-	case h.mayWaitForStaging(in.Pod.Key):
+	case empty < 0 && h.mayWaitForStaging(in.Pod.Key) && !p.passed(in.clearSince.Add(restoreTime)):
 		return false
 	case empty < 0:
 		h.end(in, report.RepairedInPlace, verified, "it was repaired in place, and each running container has a live mount; what the old daemon had not written is lost")

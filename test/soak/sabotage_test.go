@@ -50,7 +50,7 @@ func repairing(d driver, s shape) func(*nodeRun, *rand.Rand) {
 // These are in every remount.
 const (
 	guardFile = "hostmount/guard.go"
-	guardsEnd = "g.below.close()"
+	guardsEnd = "for _, l := range g.locks"
 )
 
 var sabotages = map[string]sabotage{

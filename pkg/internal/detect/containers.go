@@ -39,7 +39,7 @@ func (w *viewer) readContainers(v *view, in interest) {
 	w.census = census{read: v.containersRead, holders: map[uint64][]sighting{}, mountPoints: map[fault.PodUID][]string{}}
 	found := map[fault.Device][]sighting{}
 	wanted := func(fuse bool, _ string) bool { return fuse || len(w.vacated)+len(w.rebound)+len(in.points) > 0 }
-	kubelet.Views(func(container kubelet.View) {
+	w.dir.Views(func(container kubelet.View) {
 		pod, ours := container.Pod, w.dir.HasPod(container.Pod)
 		v.running[pod] = true
 		w.census.anyStarting = w.census.anyStarting || ours && container.Starting

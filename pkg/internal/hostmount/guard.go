@@ -98,7 +98,7 @@ func (g *guard) hasLostMount(path string) bool {
 }
 
 func (g *guard) isUnpublished(t fault.Target) bool {
-	return g.hasLostMount(g.dir.TargetPath(t.Pod, t.Name)) && len(kubelet.ProcessesByPod()[t.Pod]) == 0
+	return g.hasLostMount(g.dir.TargetPath(t.Pod, t.Name)) && len(g.dir.ProcessesByPod()[t.Pod]) == 0
 }
 
 func (g *guard) seal(target fault.Use) error {
@@ -177,7 +177,7 @@ func (g *guard) react() error {
 	}
 	path := g.awaited
 	if _, sealed := g.below.sealed(path); sealed {
-		processes := kubelet.ProcessesByPod()
+		processes := g.dir.ProcessesByPod()
 		for _, target := range g.targets {
 			if path == target.Path || path == g.staging {
 				err = errors.Join(err, restrictFollowers(g.below.folder(path), processes[target.Pod]))
@@ -198,7 +198,7 @@ func (g *guard) finish() {
 	_ = g.stopLatecomers()
 	g.cover(g.staging)
 	_ = g.stopLatecomers()
-	running := kubelet.ProcessesByPod()
+	running := g.dir.ProcessesByPod()
 	for _, target := range g.targets {
 		if !g.wasEmptied(target.Path) && g.hasLostMount(target.Path) && len(running[target.Pod]) > 0 {
 			g.emptied[target.Path] = -1
@@ -206,7 +206,7 @@ func (g *guard) finish() {
 		g.cover(target.Path)
 	}
 	// A container may have started on a bare directory until now.
-	processes := kubelet.ProcessesByPod()
+	processes := g.dir.ProcessesByPod()
 	for _, target := range g.targets {
 		if _, mounted := topAt(target.Path); mounted || !g.wasEmptied(target.Path) {
 			_ = g.below.unseal(target.Path, []fault.Use{target}, processes)

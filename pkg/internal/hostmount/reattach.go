@@ -50,13 +50,13 @@ func reattach(ctx context.Context, dir kubelet.Dir, what fault.Reattach) ([]faul
 	if err := r.renewBinds(); err != nil {
 		return nil, err
 	}
-	foreign, err := inEachContainer(kubelet.ProcessesByPod()[r.Pod], func(n *namespace) error {
+	foreign, err := inEachContainer(r.dir.ProcessesByPod()[r.Pod], func(n *namespace) error {
 		return n.untilNoneIsLeft(under(r.isDeadVolume), func(stack []mounts.Attachment) error { return r.swapInContainer(n, stack) })
 	})
 	if err != nil {
 		return nil, err
 	}
-	return append(r.holdersIn(foreign), r.lost().holdersAmong(kubelet.ProcessesByPod()[r.Pod])...), r.checkAnswers(ctx)
+	return append(r.holdersIn(foreign), r.lost().holdersAmong(r.dir.ProcessesByPod()[r.Pod])...), r.checkAnswers(ctx)
 }
 
 func (r *reattachment) findSources() (err error) {

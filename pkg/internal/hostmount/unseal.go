@@ -157,7 +157,7 @@ func unsealAbandoned(dir kubelet.Dir) error {
 	var errs error
 	for _, path := range slices.Concat(targets, stagings) {
 		if _, sealed := below.sealed(path); sealed {
-			errs = errors.Join(errs, below.finish(path, users[path]))
+			errs = errors.Join(errs, below.finish(dir, path, users[path]))
 		}
 	}
 	if errs != nil {
@@ -166,7 +166,7 @@ func unsealAbandoned(dir kubelet.Dir) error {
 	return nil
 }
 
-func (u *undersides) finish(path string, users []fault.Use) error {
+func (u *undersides) finish(dir kubelet.Dir, path string, users []fault.Use) error {
 	l, err := tryLock(filepath.Dir(path))
 	if err != nil {
 		return err
@@ -175,5 +175,5 @@ func (u *undersides) finish(path string, users []fault.Use) error {
 	if err := plug(path, newDeadPlug); err != nil && !errors.Is(err, errNotNeeded) {
 		return err
 	}
-	return u.unseal(path, users, kubelet.ProcessesByPod())
+	return u.unseal(path, users, dir.ProcessesByPod())
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -17,17 +18,26 @@ import (
 )
 
 // The systemd cgroup driver writes a UID's dashes as underscores.
-var podCgroup = regexp.MustCompile(`[/-]pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){4}[0-9a-f]{8})(?:\.slice|/|\n|$)`)
+var podCgroup = regexp.MustCompile(`(?:^|-)pod([0-9a-f]{8}(?:[-_]?[0-9a-f]{4}){4}[0-9a-f]{8})(?:\.slice|$)`)
 
-// podOf finds the pod in the text of /proc/PID/cgroup. Of a node that itself
-// runs in a pod, the inner pod comes last.
-func podOf(cgroups string) (fault.PodUID, bool) {
+// podOf finds the pod in the text of /proc/PID/cgroup. A container can name the cgroups below its own, so the
+// outermost of this kubelet's pods counts. A node that itself runs in a pod has another kubelet's pod above that.
+func podOf(cgroups string, ours func(fault.PodUID) bool) (fault.PodUID, bool) {
 	for line := range strings.Lines(cgroups) {
-		if !strings.Contains(line, "pod") {
-			continue
+		var nested []fault.PodUID
+		for name := range strings.SplitSeq(strings.TrimSuffix(line, "\n"), "/") {
+			if !strings.Contains(name, "pod") {
+				continue
+			}
+			if match := podCgroup.FindStringSubmatch(name); match != nil {
+				nested = append(nested, fault.PodUID(strings.ReplaceAll(match[1], "_", "-")))
+			}
 		}
-		if all := podCgroup.FindAllStringSubmatch(line, -1); all != nil {
-			return fault.PodUID(strings.ReplaceAll(all[len(all)-1][1], "_", "-")), true
+		switch {
+		case len(nested) == 1:
+			return nested[0], true
+		case len(nested) > 1:
+			return nested[max(0, slices.IndexFunc(nested, ours))], true
 		}
 	}
 	return "", false
@@ -133,7 +143,7 @@ func readWhole(read func() (*mounts.Table, error)) (*mounts.Table, error) {
 
 // Views calls visit for each running container. It reads only /proc, never a
 // container's paths: those could block, or lead anywhere.
-func Views(visit func(View)) {
+func (d Dir) Views(visit func(View)) {
 	seen := map[string]bool{"": true, mountNamespace("self"): true, mountNamespace("1"): true}
 	for _, pid := range Processes() {
 		pid, namespace := liveThread(pid)
@@ -141,7 +151,7 @@ func Views(visit func(View)) {
 			continue
 		}
 		cgroups, _ := os.ReadFile("/proc/" + pid + "/cgroup")
-		pod, ok := podOf(string(cgroups))
+		pod, ok := podOf(string(cgroups), d.HasPod)
 		if !ok {
 			continue
 		}

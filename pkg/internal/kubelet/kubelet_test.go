@@ -50,12 +50,15 @@ var cgroups = map[string]fault.PodUID{
 	"1:cpu:/\n0::/../kubepods.slice/kubepods-besteffort-pod" + strings.ReplaceAll(uid, "-", "_") + ".slice/cri-containerd-abc.scope\n": uid,
 	"0::/kubepods/pod11111111-1111-1111-1111-111111111111/node/kubepods/pod" + uid + "/abc\n":                                          uid,
 	"0::/kubepods/pod0123456789abcdef0123456789abcdef/abc\n":                                                                           "0123456789abcdef0123456789abcdef",
+	"0::/kubepods/pod" + uid + "/abc/pod22222222-2222-2222-2222-222222222222\n":                                                        uid,
 	"0::/system.slice/podman.service\n":                                                                                                "",
 }
 
+func isOurs(pod fault.PodUID) bool { return !strings.HasPrefix(string(pod), "1111") }
+
 func TestPodOf(t *testing.T) {
 	for text, want := range cgroups {
-		if got, _ := podOf(text); got != want {
+		if got, _ := podOf(text, isOurs); got != want {
 			t.Errorf("%q is of pod %q, want %q", text, got, want)
 		}
 	}
@@ -66,7 +69,7 @@ func FuzzPodOf(f *testing.F) {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		if pod, ok := podOf(text); ok && (len(pod) < 32 || strings.Trim(string(pod), "0123456789abcdef-") != "") {
+		if pod, ok := podOf(text, isOurs); ok && (len(pod) < 32 || strings.Trim(string(pod), "0123456789abcdef-") != "") {
 			t.Errorf("%q is no UID", pod)
 		}
 	})

@@ -34,7 +34,7 @@ type Process struct {
 }
 
 // ProcessesByPod leaves out those that have entered the host's mount namespace.
-func ProcessesByPod() map[fault.PodUID][]Process {
+func (d Dir) ProcessesByPod() map[fault.PodUID][]Process {
 	byPod, host := map[fault.PodUID][]Process{}, mountNamespace("1")
 	for _, pid := range Processes() {
 		pid, namespace := liveThread(pid)
@@ -42,7 +42,7 @@ func ProcessesByPod() map[fault.PodUID][]Process {
 			continue
 		}
 		cgroups, _ := os.ReadFile("/proc/" + pid + "/cgroup")
-		if pod, ok := podOf(string(cgroups)); ok {
+		if pod, ok := podOf(string(cgroups), d.HasPod); ok {
 			byPod[pod] = append(byPod[pod], Process{pid, string(cgroups), namespace})
 		}
 	}

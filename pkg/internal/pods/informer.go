@@ -1,6 +1,7 @@
 package pods
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -29,8 +30,10 @@ type Informer struct {
 	controller cache.Controller
 	changed    wake.Signal
 
-	mu      sync.RWMutex
-	pods    map[fault.PodUID]*policy.Pod
+	mu   sync.RWMutex
+	pods map[fault.PodUID]*policy.Pod
+	// mirrors are kept apart, so that none can take the place of a pod whose UID the API server has chosen.
+	mirrors map[fault.PodUID]*policy.Pod
 	trouble policy.Trouble
 }
 
@@ -49,7 +52,7 @@ func OnNode(client rest.Interface, node string) *Informer {
 func Everywhere(client rest.Interface) *Informer { return newInformer(client, fields.Everything()) }
 
 func newInformer(client rest.Interface, selector fields.Selector) *Informer {
-	i := &Informer{changed: wake.New(), pods: map[fault.PodUID]*policy.Pod{}}
+	i := &Informer{changed: wake.New(), pods: map[fault.PodUID]*policy.Pod{}, mirrors: map[fault.PodUID]*policy.Pod{}}
 	_, i.controller = cache.NewInformerWithOptions(cache.InformerOptions{
 		ListerWatcher: i.observed(cache.NewListWatchFromClient(client, "pods", metav1.NamespaceAll, selector)),
 		ObjectType:    &corev1.Pod{},
@@ -139,8 +142,8 @@ func unwrap(object any) *policy.Pod {
 func (i *Informer) replace(old, pod *policy.Pod, atStart bool) {
 	i.mu.Lock()
 	defer i.mu.Unlock()
-	if old != nil {
-		delete(i.pods, old.Key)
+	if old != nil && i.shelfOf(old)[old.Key] != nil && i.shelfOf(old)[old.Key].UID == old.UID {
+		delete(i.shelfOf(old), old.Key)
 	}
 	if pod != nil {
 		if old != nil && old.UID == pod.UID {
@@ -148,9 +151,18 @@ func (i *Informer) replace(old, pod *policy.Pod, atStart bool) {
 		} else if !atStart || pod.Arrived.After(time.Now()) {
 			pod.Arrived = time.Now() // the time of its creation is in whole seconds, and by another clock
 		}
-		i.pods[pod.Key] = pod
+		if shelf := i.shelfOf(pod); shelf[pod.Key] == nil {
+			shelf[pod.Key] = pod
+		}
 	}
 	i.changed.Raise()
+}
+
+func (i *Informer) shelfOf(pod *policy.Pod) map[fault.PodUID]*policy.Pod {
+	if pod.Static {
+		return i.mirrors
+	}
+	return i.pods
 }
 
 // Run follows the API server until ctx ends.
@@ -166,12 +178,19 @@ func (i *Informer) Changed() <-chan struct{} { return i.changed }
 func (i *Informer) Get(key fault.PodUID) *policy.Pod {
 	i.mu.RLock()
 	defer i.mu.RUnlock()
-	return i.pods[key]
+	return cmp.Or(i.pods[key], i.mirrors[key])
 }
 
 // All returns the pods in no particular order.
 func (i *Informer) All() []*policy.Pod {
 	i.mu.RLock()
 	defer i.mu.RUnlock()
-	return slices.Collect(maps.Values(i.pods))
+	all := slices.Collect(maps.Values(i.pods))
+	for key, mirror := range i.mirrors {
+		// A mirror that still goes by its own UID stands for no static pod, and kubelet never runs it.
+		if i.pods[key] == nil && string(key) != mirror.UID {
+			all = append(all, mirror)
+		}
+	}
+	return all
 }

@@ -34,7 +34,10 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		Grace:            corev1.DefaultTerminationGracePeriodSeconds * time.Second,
 	}
 	if hash, ok := pod.Annotations[corev1.MirrorPodAnnotationKey]; ok {
-		p.Static, p.Key = true, fault.PodUID(hash)
+		// Anyone can write that annotation. kubelet reports a status only for the mirror of a static pod that it runs.
+		if p.Static = true; pod.Status.StartTime != nil || pod.Status.Phase == corev1.PodRunning {
+			p.Key = fault.PodUID(hash)
+		}
 	}
 	if owner := metav1.GetControllerOfNoCopy(pod); owner != nil {
 		p.Owner = policy.Owner{APIVersion: owner.APIVersion, Kind: owner.Kind, Name: owner.Name, UID: string(owner.UID)}

@@ -30,7 +30,7 @@ type Situation struct {
 	Snapshot *fault.Snapshot
 	Pods     Pods
 	Claims   map[Claim]Answer[Source]
-	Jobs     map[string]Answer[JobRule] // by the Job's UID
+	Jobs     map[string]Answer[JobRule] // by workload
 
 	// What the agent remembers.
 	Progress map[fault.Volume]Progress
@@ -143,8 +143,8 @@ func (p *planner) claim(claim Claim) Answer[Source] {
 }
 
 func (p *planner) job(pod *Pod) Answer[JobRule] {
-	p.plan.Jobs[pod.Owner.UID] = pod
-	return p.Jobs[pod.Owner.UID]
+	p.plan.Jobs[pod.Workload()] = pod
+	return p.Jobs[pod.Workload()]
 }
 
 func (p *planner) collectCases() {

@@ -114,8 +114,8 @@ func TestTheVerdictOnOnePod(t *testing.T) {
 	} {
 		n := newNode(c.seenAfter)
 		n.Config.Drivers.Exclude, n.Snapshot.Drivers["down"] = []string{"x"}, fault.Driver{State: fault.DriverDown}
-		n.Jobs["job"] = Answer[JobRule]{Value: c.job, Known: c.job != JobUnknown}
 		n.pod("pod", c.pod, c.faults...)
+		n.Jobs[n.pods["pod"].Workload()] = Answer[JobRule]{Value: c.job, Known: c.job != JobUnknown}
 		plan := n.Plan()
 		if got := plan.Cases["pod"].Verdict; got.Reason != c.want || (len(plan.Work) == 1) != (c.want == MountDead) {
 			t.Errorf("%s: got %+v and %d pieces of work, want %s", name, got, len(plan.Work), c.want)

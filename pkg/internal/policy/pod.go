@@ -123,10 +123,10 @@ func (p *Pod) Claims() []Claim {
 	return claims
 }
 
-// Workload is the same for a pod and its replacements.
+// Workload is the same for a pod and its replacements. A pod can name any owner, so it includes the namespace, which a pod cannot choose.
 func (p *Pod) Workload() string {
 	if p.Owner.UID != "" {
-		return p.Owner.UID
+		return p.Namespace + "/" + p.Owner.Kind + "/" + p.Owner.Name + "/" + p.Owner.UID
 	}
 	return p.String()
 }

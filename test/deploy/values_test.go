@@ -35,19 +35,22 @@ func TestTheChartAndTheAgentRefuseTheSameConfigurations(t *testing.T) {
 	names := []string{`a`, `"1"`, `"y"`, `A.b`, `a/b`, `a..b`, `a-`, `a.-b`, `a/`, `"a*"`, `""`, `"a\n"`, long(63), long(64), long(253), long(254)}
 	durations := []string{`0`, `0s`, `1s`, `0.5s`, `999ms`, `500ms500ms`, `0.1m`, `1h30m`, `30`, `-1s`, `1d`, `9999999h`}
 	for form, values := range map[string][]string{
-		`version: X`:                     {`1`, `2`},
-		`dryRun: X`:                      {`true`, `maybe`, `1`},
-		`restage: X`:                     {`false`, `null`},
-		`maxGracePeriod: X`:              durations,
-		`abortHungAfter: X`:              {`1s`, `10ms`},
-		`driverSettings: {a: {wait: X}}`: durations,
-		`driverSettings: {X: {}}`:        names,
-		`drivers: {include: [X]}`:        names,
-		`namespaces: {exclude: [X]}`:     names,
-		`maxHeldNodes: X`:                {`1`, `"2"`, `999999`, `1%`, `100%`, `0`, `0%`, `101%`, `-1`, `1.5`, `1000000`, `all`},
-		`ownerKinds: [X]`:                {`Job`, `Job.batch`, `CloneSet.apps.kruise.io`, `Deployment`, `replicaset`, `A.B`, `apps/ReplicaSet`, `A.` + long(253), `A.` + long(254)},
-		`hostPaths: [X]`:                 {`/`, `/a b`, `a`, `/a*`, `"/a\0"`},
-		`podSelector: X`:                 {`""`, `"a=b,!c"`, `"x.io/a in (b, c)"`, `"a b"`, `"a in b"`, `"a=b,"`, `"a=` + long(64) + `"`, long(253) + `/a`, long(254) + `/a`},
+		`version: X`:                          {`1`, `2`},
+		`dryRun: X`:                           {`true`, `maybe`, `1`},
+		`restage: X`:                          {`false`, `null`},
+		`method: X`:                           {`evict`, `EVICT`, `Delete`, `evicts`, `1`},
+		`repair: X`:                           {`Never`, `FIRST`, `always`},
+		`driverSettings: {a: {holdUntil: X}}`: {`lastUser`, `lastuser`, `last`},
+		`maxGracePeriod: X`:                   durations,
+		`abortHungAfter: X`:                   {`1s`, `10ms`},
+		`driverSettings: {a: {wait: X}}`:      durations,
+		`driverSettings: {X: {}}`:             names,
+		`drivers: {include: [X]}`:             names,
+		`namespaces: {exclude: [X]}`:          names,
+		`maxHeldNodes: X`:                     {`1`, `"2"`, `999999`, `1%`, `100%`, `0`, `0%`, `101%`, `-1`, `1.5`, `1000000`, `all`},
+		`ownerKinds: [X]`:                     {`Job`, `Job.batch`, `CloneSet.apps.kruise.io`, `Deployment`, `replicaset`, `A.B`, `apps/ReplicaSet`, `A.` + long(253), `A.` + long(254)},
+		`hostPaths: [X]`:                      {`/`, `/a b`, `a`, `/a*`, `"/a\0"`},
+		`podSelector: X`:                      {`""`, `"a=b,!c"`, `"x.io/a in (b, c)"`, `"a b"`, `"a in b"`, `"a=b,"`, `"a=` + long(64) + `"`, long(253) + `/a`, long(254) + `/a`},
 	} {
 		t.Run(form, func(t *testing.T) {
 			t.Parallel()
@@ -55,6 +58,14 @@ func TestTheChartAndTheAgentRefuseTheSameConfigurations(t *testing.T) {
 				wantSameVerdict(t, strings.Replace(form, "X", value, 1))
 			}
 		})
+	}
+}
+
+func TestAWordInCapitalsGetsTheSameRights(t *testing.T) {
+	const rbac = " --show-only templates/rbac.yaml"
+	want, _ := render("--set config.method=evict,config.repair=never" + rbac)
+	if got, problem := render("--set config.method=EVICT,config.repair=Never" + rbac); got != want || !strings.Contains(got, "pods/eviction") {
+		t.Errorf("got %s%s", problem, got)
 	}
 }
 

@@ -1,10 +1,10 @@
 {{- $config := .Values.config -}}
-{{- $evict := eq (dig "method" "delete" $config) "evict" -}}
+{{- $evict := eq (lower (dig "method" "delete" $config)) "evict" -}}
 {{- $kinds := dig "ownerKinds" (list "Job") $config -}}
 {{- $jobs := or (has "Job" $kinds) (has "Job.batch" $kinds) -}}
 {{- $restage := dig "restage" true $config -}}
 {{- $leases := and $restage (not (include "fusewatch.leasesUnsafe" .)) -}}
-{{- $repair := ne (dig "repair" "never" $config) "never" -}}
+{{- $repair := ne (lower (dig "repair" "never" $config)) "never" -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:

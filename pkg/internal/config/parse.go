@@ -37,10 +37,28 @@ func Parse(text []byte) (*Config, error) {
 			return nil, root.fail("a second YAML document; the file must hold one")
 		}
 		seen = true
+		if room := maxSize; !fits(root.node, false, &room) {
+			return nil, root.fail(fmt.Sprintf("its aliases stand for more than %d bytes; list each value once", maxSize))
+		}
 		if err := root.fields(c.keys()); err != nil {
 			return nil, err
 		}
 	}
+}
+
+// fits takes what a node's aliases stand for out of some room. An alias costs a few bytes in the file, and its whole value to parse.
+func fits(node *yaml.Node, isAliased bool, room *int) bool {
+	const nodeSize = 16 // so that an anchor which contains itself uses the room up too
+	if isAliased {
+		*room -= nodeSize + len(node.Value)
+	}
+	if *room < 0 {
+		return false
+	}
+	if node.Kind == yaml.AliasNode {
+		return fits(node.Alias, true, room)
+	}
+	return !slices.ContainsFunc(node.Content, func(child *yaml.Node) bool { return !fits(child, isAliased, room) })
 }
 
 // pausePattern finds the pause switch outside comments, in block or flow style, and misspelt too.
@@ -73,7 +91,7 @@ type keys map[string]func(value) error
 
 func (c *Config) keys() keys {
 	return keys{
-		"version":         func(v value) error { return v.oneOf("1") },
+		"version":         choice(new(string), "1"),
 		"dryRun":          boolean(&c.DryRun),
 		"restage":         boolean(&c.Restage),
 		"clearDeadMounts": boolean(&c.ClearDeadMounts),
@@ -141,10 +159,13 @@ func choice[Word ~string](to *Word, allowed ...Word) func(value) error {
 	return func(v value) error {
 		var words []string
 		for _, word := range allowed {
+			if strings.EqualFold(string(word), v.node.Value) {
+				*to = word
+				return nil
+			}
 			words = append(words, string(word))
 		}
-		*to = Word(v.node.Value)
-		return v.oneOf(words...)
+		return v.want(strings.Join(words, " or "))
 	}
 }
 
@@ -207,13 +228,6 @@ func (v value) want(what string) error {
 		got = fmt.Sprintf("%.80q", v.node.Value)
 	}
 	return v.fail(fmt.Sprintf("want %s, got %s", what, got))
-}
-
-func (v value) oneOf(allowed ...string) error {
-	if !slices.Contains(allowed, v.node.Value) {
-		return v.want(strings.Join(allowed, " or "))
-	}
-	return nil
 }
 
 func (v value) items(each func(value) error) error {

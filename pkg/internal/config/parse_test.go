@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"reflect"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -216,4 +217,29 @@ func FuzzParse(f *testing.F) {
 			t.Errorf("accepted %+v", c)
 		}
 	})
+}
+
+func TestAWordMayBeInAnyCase(t *testing.T) {
+	c, err := Parse([]byte("{method: EVICT, repair: Never, driverSettings: {a: {holdUntil: lastuser}}}"))
+	if err != nil || c.Method != Evict || c.Repair != RepairNever || c.DriverSettings["a"].HoldUntil != "lastUser" {
+		t.Errorf("got %+v, %v", c, err)
+	}
+}
+
+func TestAliasesDoNotSwellTheAgent(t *testing.T) {
+	repeated := func(length, times int) string {
+		return "hostPaths: [&a /" + strings.Repeat("x", length) + "/" + strings.Repeat(", *a", times) + "]"
+	}
+	for _, text := range []string{repeated(65_000, 16_000), repeated(500_000, 125_000), "hostPaths: &a [*a]"} {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := Parse([]byte(text))
+		runtime.ReadMemStats(&after)
+		if used := (after.TotalAlloc - before.TotalAlloc) >> 20; err == nil || !strings.Contains(err.Error(), "aliases") || used > 100 {
+			t.Errorf("a file of %d bytes took %d MiB, and gave %.200v", len(text), used, err)
+		}
+	}
+	if c, err := Parse([]byte(repeated(10, 10))); err != nil || len(c.HostPaths) != 11 {
+		t.Errorf("a few aliases gave %v", err)
+	}
 }

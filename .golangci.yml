@@ -17,7 +17,7 @@ linters:
           allow: [$gostd]
         kernel-wing:
           files:
-            - "**/pkg/internal/{mounts,kubelet,drivers,trigger,probe,detect,hostmount}/*.go"
+            - "**/pkg/internal/{mounts,kubelet,drivers,trigger,probe,detect,hostmount,bare,guard,journal}/*.go"
           allow:
             - $gostd
             - github.com/cilium/ebpf
@@ -26,6 +26,7 @@ linters:
             - golang.org/x/sys/unix
             - google.golang.org/grpc
             - google.golang.org/protobuf
+            - github.com/fusewatch/fusewatch/pkg/internal/bare
             - github.com/fusewatch/fusewatch/pkg/internal/drivers
             - github.com/fusewatch/fusewatch/pkg/internal/fault
             - github.com/fusewatch/fusewatch/pkg/internal/kubelet
@@ -37,15 +38,17 @@ linters:
             - github.com/fusewatch/fusewatch/test/bubble
         cluster-wing:
           files:
-            - "**/pkg/internal/{pods,policy,hold,heal,report,status,whatif,quobyte}/*.go"
+            - "**/pkg/internal/{pods,policy,hold,heal,incident,report,status,whatif,quobyte}/*.go"
           deny:
             - {pkg: os, desc: the cluster wing never touches a mount}
             - {pkg: syscall, desc: the cluster wing never touches a mount}
             - {pkg: golang.org/x/sys, desc: the cluster wing never touches a mount}
         wings-meet-in-fault:
           files:
-            - "**/pkg/internal/{config,pods,policy,hold,heal,report,status,whatif,quobyte}/*.go"
+            - "**/pkg/internal/{config,pods,policy,hold,heal,incident,report,status,whatif,quobyte}/*.go"
           deny:
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/bare, desc: use fault}
+            - {pkg: github.com/fusewatch/fusewatch/pkg/internal/guard, desc: use fault}
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/detect, desc: use fault}
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/drivers, desc: use fault}
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/hostmount, desc: use fault}
@@ -64,6 +67,7 @@ linters:
             - slices
             - strings
             - time
+            - github.com/fusewatch/fusewatch/pkg/internal/wake
             - k8s.io/apimachinery/pkg/labels
             - k8s.io/apimachinery/pkg/runtime/schema
             - github.com/fusewatch/fusewatch/pkg/internal/config

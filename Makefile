@@ -14,7 +14,7 @@ rig = hack/recap.sh go test -tags rig -count=1 -v -timeout 60m -parallel $(PARAL
 sandbox := $(CURDIR)/hack/sandbox.sh
 
 .PHONY: build generate dist demo test lint check-generated test-unit test-node test-guest test-image test-kind fuzz soak bench rig checked guests images
-.PHONY: test-deploy nice-dist tools unit-healer unit-others kind-first kind-second
+.PHONY: test-deploy nice-dist tools kind-first kind-second
 .NOTPARALLEL:
 
 build:
@@ -40,9 +40,9 @@ demo: images
 built := -o rig -o checked -o guests -o images
 test:
 	@hack/tools.sh lint helm clang
-	@hack/beside.sh 'lint check-generated unit-others' tools
+	@hack/beside.sh 'lint check-generated test-unit' tools
 	@$(MAKE) --no-print-directory checked guests images
-	@hack/beside.sh '$(built) test-node test-guest' '$(built) test-deploy unit-healer nice-dist'
+	@hack/beside.sh '$(built) test-node test-guest' '$(built) test-deploy nice-dist'
 	@hack/beside.sh '$(built) test-kind' '$(built) -o dist test-image'
 
 tools:
@@ -59,17 +59,8 @@ check-generated:
 	@before=$$(sha256sum $(generated)) && $(MAKE) --no-print-directory generate && \
 		{ echo "$$before" | sha256sum --check --quiet || { echo 'error: generated files were out of date; commit the new ones'; exit 1; }; }
 
-test-unit: unit-others unit-healer
-
-unit-others:
-	$(race) go test -count=1 $$(go list ./... | grep -v /heal$$)
-
-# Under the race detector the healer's simulated world has one processor (see test/bubble), so it also runs without.
-# Its heap is so small that by default a fifth of the time goes into collecting garbage.
-healer = go test -count=1 -timeout 60m -exec '$(sandbox) --nice env GOGC=1000' ./pkg/internal/heal
-unit-healer:
-	$(race) $(healer)
-	$(healer)
+test-unit:
+	$(race) go test -count=1 ./...
 
 test-deploy: rig
 	@hack/tools.sh prometheus helm
@@ -96,7 +87,7 @@ nice-dist:
 
 # A cluster keeps less than one core busy, so two share the tests, in halves that take about as long.
 kind = $(race) $(rig) -exec '$(sandbox) --docker' ./test/kind
-first := ^Test(Volumes|HostMounts|RepairInPlace|Outages|WholeNodes)
+first := ^Test(Volumes|HostMounts|LXCFS|RepairInPlace|Outages|WholeNodes|ATerminatingPod|DriversThatNeed)
 test-kind: images
 	@hack/tools.sh prometheus lxcfs
 	$(if $(RUN),$(kind),hack/beside.sh kind-first kind-second)
@@ -123,7 +114,7 @@ soak: checked guests images
 bench: guests images
 	go build -o $(cache)/bin/bench ./test/bench
 	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst reattach crowd status idle
-	for part in kind kind-repair requests; do $(sandbox) --docker bench $$part || exit; done
+	for part in guard kind kind-repair requests; do $(sandbox) --docker bench $$part || exit; done
 
 rig:
 	@echo '==> building fusewatch and the test fixture'

@@ -151,7 +151,6 @@ spec:
             - --triggers=ebpf,fanotify
             - --scan-interval=5s
             - --log-level=info
-          # Settings that an earlier image does not know are variables: it would refuse a flag.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}

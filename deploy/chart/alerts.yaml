@@ -54,6 +54,18 @@ groups:
         annotations:
           summary: "A staged volume on {{ $labels.instance }} was still broken when its hold ended"
           runbook: docs/monitoring.md#fusewatchrestagefailed
+      - alert: FusewatchFilesSetAside
+        expr: fusewatch_stranded_directories > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has files that were written to its disk in place of a FUSE volume"
+          runbook: docs/monitoring.md#fusewatchfilessetaside
+      - alert: FusewatchLongLockWait
+        expr: time() - (fusewatch_lock_wait_start_timestamp_seconds > 0) > 60
+        labels: {severity: warning}
+        annotations:
+          summary: "An agent on {{ $labels.instance }} has waited over a minute for another to stop"
+          runbook: docs/monitoring.md#fusewatchlonglockwait
       - alert: FusewatchConfigRefused
         expr: fusewatch_config_valid == 0
         for: 2m

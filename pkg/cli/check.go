@@ -104,6 +104,7 @@ func (c *checker) run(ctx context.Context, stdout, stderr io.Writer) error {
 	if err := c.prepare(); err != nil {
 		return err
 	}
+	defer c.detector.Close()
 	var tasks sync.WaitGroup
 	defer tasks.Wait()
 	looking, stop := context.WithCancelCause(ctx)
@@ -204,7 +205,7 @@ func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
 	log := slog.New(slog.DiscardHandler)
 	healer := heal.New(heal.Options{
 		Faults: c.detector, Pods: informer, Config: c.config, Client: client,
-		Holder: hold.New(client, node, log), Reporter: report.New(client, node, log), Log: log,
+		Holder: hold.New(client, hold.Fleet{}, node, c.config, log), Reporter: report.New(client, node, log), Log: log,
 	})
 	result.addPods(informer.Get, healer.Explain(ctx))
 	return nil

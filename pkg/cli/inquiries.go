@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/bare"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
@@ -93,7 +94,10 @@ func (q inquiries) agent() status.Agent {
 
 func (q inquiries) now(ctx context.Context) (*status.Report, error) {
 	page := &status.Report{Agent: q.agent(), Node: q.node}
-	findings, err := q.healer.Findings(ctx)
+	for _, folder := range bare.Stranded(q.office.dir) {
+		page.Stranded = append(page.Stranded, status.Stranded{Path: folder, Fetch: report.FetchCommand(folder)})
+	}
+	findings := q.healer.Findings()
 	ctx, cancel := context.WithTimeout(ctx, claimsTime)
 	defer cancel()
 	blocked := blockedBy(casesOf(findings))
@@ -108,7 +112,7 @@ func (q inquiries) now(ctx context.Context) (*status.Report, error) {
 		}
 		page.Pods = append(page.Pods, pod)
 	}
-	return page, err
+	return page, nil
 }
 
 func (q inquiries) whatIf(ctx context.Context) (*status.Report, error) {
@@ -169,11 +173,11 @@ func (q inquiries) describe(ctx context.Context, c policy.Case, blocked map[faul
 	return pod
 }
 
-func (q inquiries) check(ctx context.Context) (*checkResult, error) {
+func (q inquiries) check(context.Context) (*checkResult, error) {
 	if !q.pods.Synced() {
 		return nil, q.ready()
 	}
-	findings, err := q.healer.Findings(ctx)
+	findings := q.healer.Findings()
 	result := newCheckResult(q.detector.Snapshot(), q.detector.Health(), nil)
 	result.addPods(q.pods.Get, casesOf(findings))
 	for _, f := range findings {
@@ -182,7 +186,7 @@ func (q inquiries) check(ctx context.Context) (*checkResult, error) {
 		}
 	}
 	result.Agent = new(q.agent())
-	return result, err
+	return result, nil
 }
 
 // askOwnAgent returns what the agent in this pod knows.

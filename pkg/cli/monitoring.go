@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/bare"
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/detect"
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
@@ -22,6 +23,7 @@ type monitoring struct {
 	holder       *hold.Holder
 	config       *config.Source
 	scanInterval time.Duration
+	office       *office
 }
 
 func (m monitoring) routes(metrics *report.Metrics) http.Handler {
@@ -50,6 +52,7 @@ func (m monitoring) status() report.Status {
 	return report.Status{
 		Snapshot: m.detector.Snapshot(), Health: m.detector.Health(), Ready: m.ready() == nil,
 		DryRun: m.config.Current().DryRun, ConfigValid: m.config.Valid(), HeldSince: m.holder.Status().Since,
+		WaitingSince: m.office.waitingSince(), Stranded: len(bare.Stranded(m.office.dir)),
 	}
 }
 

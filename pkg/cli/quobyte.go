@@ -49,6 +49,7 @@ func runMonitor(ctx context.Context, flags quobyte.Flags, log *slog.Logger) erro
 	// The sidecar may only delete pods: it can neither taint its node, change its mounts nor mark a Job's pod.
 	cfg := config.Default()
 	cfg.Drivers.Include, cfg.Restage, cfg.ClearDeadMounts = []string{flags.Driver}, false, false
+	cfg.Repair, cfg.SpareLocalData = config.RepairNever, false
 	cfg.DriverSettings[flags.Driver] = profile.Profile{NoHold: true}
 	cfg.OwnerKinds = slices.DeleteFunc(cfg.OwnerKinds, func(kind schema.GroupKind) bool { return kind == config.JobKind })
 	return runAgent(ctx, agent{

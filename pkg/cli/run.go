@@ -20,6 +20,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/detect"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/guard"
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 	"github.com/fusewatch/fusewatch/pkg/internal/hostmount"
@@ -122,17 +123,19 @@ func runAgent(ctx context.Context, a agent) (err error) {
 		return err
 	}
 	a.detection.Profiles = func() profile.Table { return a.config.Current().DriverSettings }
+	acting := &office{dir: a.detection.KubeletDir}
+	a.detection.Guarded = func() fault.Guarded { return acting.guard.Report() }
 	detector, err := detect.New(a.detection)
 	if err != nil {
 		return err
 	}
+	defer detector.Close()
 	tuneRuntime()
-	source, holder, reporter := a.pods(client, detector), hold.New(client, node, log), report.New(api.events, node, log)
-	turns := hold.NewTurns(client, a.fleet, node, a.config, log)
-	changer := hostmount.Changer{Dir: a.detection.KubeletDir}
+	source, holder, reporter := a.pods(client, detector), hold.New(client, a.fleet, node, a.config, log), report.New(api.events, node, log)
+	acting.guard = guard.New(guard.Options{Dir: acting.dir, Tables: detector.Tables(), Tell: tellPod(source, reporter), Reported: detector.Resurvey, Log: log})
 	healer := heal.New(heal.Options{
-		Faults: detector, Connections: detector, Pods: source, Config: a.config, Client: client, Holder: holder, Turns: turns, Reporter: reporter,
-		Mounts: changer, Repairs: changer, Log: log, Node: node, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
+		Faults: detector, Mounts: hostmount.Changer{Dir: acting.dir}, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
+		Log: log, Node: node, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
 	})
 	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,
 		"dryRun", a.config.Current().DryRun, "address", addressOf(listener))
@@ -143,7 +146,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	tasks, serving := errgroup.WithContext(serving)
 	start := func(run func(context.Context)) { tasks.Go(func() error { run(serving); return nil }) }
 	tasks.Go(func() error { return detector.Run(serving) })
-	health := monitoring{detector, source, holder, a.config, a.detection.ScanInterval}
+	health := monitoring{detector, source, holder, a.config, a.detection.ScanInterval, acting}
 	tasks.Go(func() error { return serve(serving, listener, newServer(health.routes(reporter.Metrics))) })
 	tasks.Go(func() error {
 		return serve(serving, statusListener, newServer(inquiries{health, node, healer, reporter.Relatives, api.events}.routes()))
@@ -151,9 +154,10 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	start(source.Run)
 	start(reporter.Run)
 	start(func(ctx context.Context) { a.config.Follow(ctx, log) })
-	if a.whole {
-		start(holder.Run)
-		start(turns.Run)
+	if a.whole && !a.config.AlwaysDryRun() {
+		tasks.Go(func() error { return acting.hold(serving, healer, holder, reporter, log) })
+	} else {
+		healer.TakeCharge(heal.Charge{})
 	}
 	healing, stopHealing := context.WithCancel(ctx)
 	defer stopHealing()

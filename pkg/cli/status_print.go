@@ -27,6 +27,7 @@ func (c *statusCommand) print(out io.Writer, result *status.Cluster) error {
 	}
 	c.printNodes(&text, taintRows(result))
 	c.printNodes(&text, silenceRows(result))
+	c.printNodes(&text, strandedRows(result))
 	fmt.Fprintln(&text, c.summary(result))
 	if nodes := result.DryRunNodes; len(nodes) > 0 {
 		fmt.Fprintf(&text, "Dry run is on, so nothing is healed, on: %s.\n", few(nodes))
@@ -76,6 +77,14 @@ func silenceRows(result *status.Cluster) [][]string {
 	rows := [][]string{{"SILENT NODE", "REASON"}}
 	for _, node := range result.SilentNodes {
 		rows = append(rows, []string{node.Name, node.Reason})
+	}
+	return rows
+}
+
+func strandedRows(result *status.Cluster) [][]string {
+	rows := [][]string{{"FILES SET ASIDE ON", "TO FETCH THEM, RUN THERE"}}
+	for _, stranded := range result.Stranded {
+		rows = append(rows, []string{stranded.Node, stranded.Fetch})
 	}
 	return rows
 }

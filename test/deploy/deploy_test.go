@@ -22,20 +22,20 @@ func render(flags string) (manifests, problem string) {
 
 func TestValuesShapeTheManifests(t *testing.T) {
 	const noGate = "--set readinessGate.enabled=false "
-	// An upgrade from the first release with --reuse-values has none of the later values.
-	const firstRelease = `--set-json {"readinessGate":null,"resourceQuota":null,"openShift":null,"affinity":null}`
+	// An upgrade with --reuse-values has none of the values that were added since.
+	const reused = `--set-json {"readinessGate":null,"resourceQuota":null,"openShift":null,"affinity":null}`
 	const secrets = `--set-json repairSecrets=[{"namespace":"a","name":"one"},{"namespace":"b","name":"three"},{"namespace":"a","name":"2"}]`
 	for flags, c := range map[string]struct{ with, without []string }{
 		"": {
 			[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]", "[leases]", "ValidatingAdmissionPolicyBinding", "kind: ResourceQuota", "fargate"},
 			[]string{"csidrivers", "secrets", "eviction", "PodMonitor", "openshift"},
 		},
-		firstRelease + " --set config.method=evict":     {[]string{"[pods/status]", "kind: ResourceQuota"}, []string{"affinity"}},
+		reused + " --set config.method=evict":           {[]string{"[pods/status]", "kind: ResourceQuota"}, []string{"affinity"}},
 		noGate + "--set config.method=evict":            {[]string{"pods/eviction"}, []string{"verbs: [delete]", "[pods/status]"}},
 		"--set config.restage=false":                    {nil, []string{"[nodes]", "kind: Role\n"}},
 		noGate + "--set config.ownerKinds={ReplicaSet}": {nil, []string{"[jobs]", "[pods/status]"}},
 		"--namespace kube-system":                       {[]string{"verbs: [get, list, create"}, []string{"ResourceQuota"}},
-		"--namespace kube-system --kube-version 1.29.0": {nil, []string{"leases"}},
+		"--namespace kube-system --kube-version 1.29.0": {nil, []string{"leases", "FUSEWATCH_DAEMONSET"}},
 		"--set priorityClassName=high":                  {nil, []string{"ResourceQuota"}},
 		"--api-versions security.openshift.io/v1":       {[]string{"resourceNames: [privileged], verbs: [use]"}, nil},
 		"--set openShift=true,config.restage=false":     {[]string{"resourceNames: [privileged], verbs: [use]"}, []string{"verbs: [get, list, create"}},
@@ -43,7 +43,7 @@ func TestValuesShapeTheManifests(t *testing.T) {
 		"--set config.repair=first":                     {[]string{"csidrivers"}, []string{"secrets"}},
 		secrets:                                         {nil, []string{"secrets"}},
 		secrets + " --set config.repair=fallback":       {[]string{`namespace: "a"`, `[secrets], resourceNames: ["one","2"], verbs: [get]`, `resourceNames: ["three"]`}, nil},
-		// An upgrade from the first release with --reuse-values has no such key.
+		// An upgrade with --reuse-values may have no such key.
 		"--set config.repair=first --set-json repairSecrets=null": {nil, []string{"secrets"}},
 		"--kube-version 1.29.5-gke.1":                             {nil, []string{"ValidatingAdmissionPolicy"}},
 		"--set admissionPolicy.enabled=false":                     {nil, []string{"ValidatingAdmissionPolicy"}},

@@ -173,36 +173,6 @@ func TestASparedPodLeavesItsService(t *testing.T) {
 	s.AwaitStillWorking(pod, volume)
 }
 
-func TestTheFirstReleasesChartKeepsHealing(t *testing.T) {
-	t.Cleanup(func() { reinstall(t) })
-	s := cluster.NewScene(t, cluster.Nodes[1])
-	volume := s.Volume(rig.Staged)
-	w := s.Deployment(1, rig.UsingClaim(volume))
-	upgrade := func(chart string, flags ...string) {
-		t.Helper()
-		s.Helm(t, append([]string{"upgrade", "fusewatch", chart}, flags...)...)
-		awaitOnlyNewAgents(t)
-	}
-
-	t.Log("with only a new image")
-	s.AdmitCriticalPods(t, "fusewatch")
-	upgrade("testdata/first-chart", "--reset-values", "--set", "scanInterval=1h,config.namespaces.exclude={kube-system}")
-	rig.Eventually(t, "the agent to say what it lacks", func() bool { return len(agentLog(s, "maxHeldNodes is not in force")) > 0 })
-	killAndHeal(w, volume)
-	contains(t, fmt.Sprint(s.Status(t).SilentNodes), "upgrade the chart")
-
-	t.Log("with the new chart and the old values")
-	s.Do(t, http.MethodDelete, rig.In("fusewatch", "resourcequotas/critical"), nil)
-	upgrade(rig.Source("deploy/chart"), "--reuse-values")
-	killAndHeal(w, volume)
-	tookATurn := func(a rig.Audited) bool {
-		return a.Verb == "create" && a.ObjectRef.Resource == "leases" && a.Received.After(w.History()[0].Seen) && a.ResponseStatus.Code == http.StatusCreated
-	}
-	if status := s.Status(t); status.Answered != 2 || !slices.ContainsFunc(s.Audit(t, "fusewatch"), tookATurn) {
-		t.Errorf("no Lease was taken, or status gave %+v", status)
-	}
-}
-
 // The cluster has GKE's rule, so each other test shows that the chart's quota satisfies that.
 func TestGKEsRuleIsInForce(t *testing.T) {
 	template := rig.Template("critical", func(p *corev1.Pod) { p.Name, p.Spec.PriorityClassName = "critical", "system-node-critical" })

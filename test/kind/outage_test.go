@@ -93,7 +93,6 @@ func runtimeDown(t *testing.T, s *rig.Scene) {
 	resume()
 	awaitHealed(w, old, volume)
 	s.AwaitEvent(t, s.Namespace, old[0].OwnerReferences[0].UID, "FuseRestageFailed")
-	s.AwaitEvent(t, s.Namespace, old[0].OwnerReferences[0].UID, "FuseMountPlugged")
 }
 
 func landerOnTwoBareVolumes(t *testing.T, s *rig.Scene) {

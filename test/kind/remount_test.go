@@ -37,9 +37,7 @@ func failingDriver(driver, failure, says string) func(*testing.T, *rig.Scene) {
 		s.Kubectl(t, "-n", s.Namespace, "create", "quota", "one", "--hard=pods=1")
 		s.Kill(t, s.Node, volume)
 		s.AwaitEvent(t, s.Namespace, old[0].UID, "FuseRepairFailed", says)
-		if wantCovered(s, hostPath(old[0], volume)); driver == rig.Staged {
-			wantCovered(s, s.Staging(volume)+"/globalmount")
-		}
+		rig.Eventually(t, "a dead mount on the target", func() bool { return s.Succeeds("grep ' " + hostPath(old[0], volume) + " fuse' /proc/mounts") })
 		awaitNoSeal(s, volume)
 		s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodDeleted")
 		s.Touch(volume+"/"+failure, "")
@@ -80,8 +78,8 @@ func leftDeadByUnstage(t *testing.T, s *rig.Scene) {
 	holds := rig.WatchHolds(t, s.API, s.Node)
 	s.Kill(t, s.Node, volume)
 	awaitRepaired(s, pod, volume)
-	if awaitTaint(s, false); len(holds.All()) != 1 {
-		t.Errorf("the node was held %d times, want once", len(holds.All()))
+	if len(holds.All()) > 0 {
+		t.Error("the node was tainted for a remount")
 	}
 	s.BarePod(rig.UsingClaim(volume)).AwaitWorking(nil, volume)
 	clearAndWantNothingLeft(s, volume)
@@ -91,8 +89,8 @@ func leftDeadByUnstage(t *testing.T, s *rig.Scene) {
 func podsComeAndGo(quirks string) func(*testing.T, *rig.Scene) {
 	return func(t *testing.T, s *rig.Scene) {
 		staged, direct := s.Volume(rig.Staged, "quirks", quirks), s.Volume(rig.Direct)
-		start := func(volume string, options ...rig.PodOption) *rig.Workload {
-			return s.BarePod(append(options, rig.UsingClaim(volume), witnessed(s), rig.Grace(1))...)
+		start := func(volume string) *rig.Workload {
+			return s.BarePod(rig.UsingClaim(volume), witnessed(s), rig.Grace(1))
 		}
 		staying, stopping, restarting := start(staged).AwaitWorking(nil, staged)[0], start(staged).AwaitWorking(nil, staged)[0], start(direct).AwaitWorking(nil, direct)[0]
 		stops := []string{staged + ".before-NodeStageVolume", direct + ".before-NodePublishVolume"}
@@ -102,27 +100,21 @@ func podsComeAndGo(quirks string) func(*testing.T, *rig.Scene) {
 			s.Touch(volume+"/.slow-start", "yes")
 			killAndAwaitStoppedCall(s, volume)
 		}
-		scheduled, pinned := start(staged), start(staged, func(p *corev1.Pod) { p.Spec.NodeName = s.Node })
+		late := start(staged)
 		deletePod(s, stopping.Pod)
 		restartContainer(s, restarting)
-		rig.Eventually(t, "the pod that gets past the taint to start", func() bool {
-			return len(pinned.History()) > 0 && triedToStart(pinned.History()[0])
-		})
-		if scheduled.History()[0].Spec.NodeName != "" {
-			t.Error("a pod was scheduled while the staging directory was bare")
-		}
+		rig.Eventually(t, "the late pod to start", func() bool { return len(late.History()) > 0 && triedToStart(late.History()[0]) })
 		for _, stop := range stops {
 			s.Touch(stop, "")
 		}
 		awaitRepaired(s, staying, staged)
 		s.AwaitStillWorking(restarting, direct)
-		awaitHealed(scheduled, nil, staged)
-		awaitHealed(pinned, nil, staged)
+		awaitHealed(late, nil, staged)
 		rig.Eventually(t, "the stopping pod to go", func() bool { return s.Pods.Get(stopping.UID).Gone })
 		awaitNoSeal(s, staged)
 		// Unpublishing a bind of the bare directory would take the staging mount along.
-		deletePod(s, pinned.History()[0].Pod)
-		rig.Eventually(t, "the late pod to go", func() bool { return pinned.History()[0].Gone })
+		deletePod(s, late.History()[0].Pod)
+		rig.Eventually(t, "the late pod to go", func() bool { return late.History()[0].Gone })
 		wantCovered(s, s.Staging(staged)+"/globalmount")
 		wantNoWriteToDisk(s)
 		clearAndWantNothingLeft(s, staged)

@@ -41,14 +41,17 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 			v.Remove(v.pods[0])
 			v.awaitNoMount(v.daemon.Path)
 			rig.Within(v.t, 20*time.Second, "the taint to go", v.released)
-			v.wantMount(v.daemon.Path, "")
+			// Not even a pause plugs it, since kubelet's next stage would fail.
+			v.configFlag("dryRun: true")
+			rig.Throughout(v.t, 3*time.Second, "the staging path is bare", func() bool { return rig.TypeAt(v.t, v.daemon.Path) == "" })
+			v.configFlag("")
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			v, wantHolds := s.stage(1), s.countHolds()
 			old := v.pods[0]
-			agent := s.start(neverScan)
+			agent := s.start(neverScan, s.configFlag(""))
 			v.beginHold()
 			kubelet(v)
 			s.AwaitEvent(t, s.Namespace, ownerOf(old), "FuseMountCleared")
@@ -98,10 +101,7 @@ func TestADeadStagingMountWithNoUserIsClearedDuringAHold(t *testing.T) {
 	if !s.held() {
 		t.Error("the staging path is bare, and the node is not held")
 	}
-	rig.Eventually(t, "an Event about the node", func() bool {
-		query := "events?fieldSelector=reason=FuseMountCleared,involvedObject.kind=Node,involvedObject.name=" + s.Name
-		return len(rig.Get[corev1.EventList](t, api, rig.In("default", query)).Items) > 0
-	})
+	s.awaitNodeEvent("FuseMountCleared")
 	v.unstage()
 	s.awaitRelease()
 }

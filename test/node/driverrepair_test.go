@@ -30,7 +30,7 @@ func TestAPodIsNotDeletedAtTheCostOfASparedPeersRepair(t *testing.T) {
 	agent := s.start(neverScan)
 	agent.AwaitConnections(1, "healthy")
 	v.daemon.Kill()
-	agent.AwaitMetric(1, "fusewatch_pods_affected", "DriverRepair")
+	agent.AwaitMetric(2, "fusewatch_pods_affected", "DriverRepair")
 	rig.Serve(t, nil, v.target(orphan)) // it propagates to the peers
 
 	s.spared(cutOff, "SharedRepair", orphan.Name)
@@ -43,7 +43,7 @@ func TestAPodIsNotDeletedAtTheCostOfASparedPeersRepair(t *testing.T) {
 func TestAContainerOnTheBareDirectoryIsNotRepairedByABindOnTheHost(t *testing.T) {
 	s := newScene(t)
 	v := s.stage(0)
-	agent := s.start(neverScan)
+	agent := s.start(neverScan, s.configFlag("clearDeadMounts: false"))
 	agent.AwaitConnections(1, "healthy")
 	v.leaveBare()
 	pod := v.runningUser()

@@ -54,7 +54,7 @@ func TestEventsReachTheClaimTheDeploymentAndTheNode(t *testing.T) {
 
 func TestALookUpForAnEventHoldsUpNoOtherEvent(t *testing.T) {
 	t.Parallel()
-	for name, fault := range map[string]rig.Fault{"with the first release's rights": rig.Refusal(http.StatusForbidden), "with no answer": rig.NoAnswer()} {
+	for name, fault := range map[string]rig.Fault{"with no right": rig.Refusal(http.StatusForbidden), "with no answer": rig.NoAnswer()} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
 			_, owned := s.ofADeployment()

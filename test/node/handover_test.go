@@ -71,37 +71,6 @@ func TestAHoldOutlivesItsAgent(t *testing.T) {
 	}
 }
 
-func TestANewAgentEndsAHoldAtItsDeadline(t *testing.T) {
-	s := newScene(t)
-	v := s.stage(1)
-	v.daemon.Kill()
-	s.Do(t, http.MethodDelete, rig.PathOf(v.pods[0]), nil)
-	s.taint(deadlineIn(15 * time.Second))
-	deadline := s.TaintDeadline(t, s.Name)
-	s.start(neverScan)
-	rig.Within(t, 25*time.Second, "the taint to go", s.released)
-	if early := time.Until(deadline); early > 0 {
-		t.Errorf("the taint went %v early", early)
-	}
-}
-
-func TestTwoAgentsShareOneHold(t *testing.T) {
-	s := newScene(t)
-	v, wantHolds := s.stage(3), s.countHolds()
-	s.forbidRemovalsWithoutTaint()
-	first, second := s.start(neverScan), s.start(neverScan)
-	v.beginHold()
-	s.settle()
-	// Both may ask, but the precondition lets only one of them delete.
-	if deleted := first.Metric("fusewatch_actions_total", rig.Staged) + second.Metric("fusewatch_actions_total", rig.Staged); deleted != 3 {
-		t.Errorf("the agents made %v deletions of 3 pods", deleted)
-	}
-	v.unstage()
-	s.awaitRelease()
-	s.catchUp()
-	wantHolds(1)
-}
-
 func TestAnUninstallLeavesNoTaint(t *testing.T) {
 	s := newScene(t)
 	v, pod := s.stage(1), s.agentPod()
@@ -113,28 +82,24 @@ func TestAnUninstallLeavesNoTaint(t *testing.T) {
 	}
 }
 
-func TestAnAgentInDryRunEndsAnothersHoldOnlyOnceItHasServed(t *testing.T) {
-	t.Parallel()
-	for name, end := range map[string]func(*staged){
-		"the volume is unstaged": func(v *staged) {
-			v.unstage()
-			v.awaitRelease()
-		},
-		"the deadline has passed": func(v *staged) {
-			v.taint(deadlineIn(-time.Second))
-			rig.Within(v.t, 10*time.Second, "the taint to go", v.released)
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := newScene(t)
-			v := s.stage(1)
-			agent := s.start(neverScan)
-			v.beginHold()
-			agent.Kill()
-			s.start(neverScan, "--dry-run")
-			s.settle()
-			s.wantHeld()
-			end(v)
-		})
-	}
+func TestAPausedSuccessorEndsTheHold(t *testing.T) {
+	s := newScene(t)
+	v, agent := s.stage(1), s.start(neverScan)
+	v.beginHold()
+	agent.Kill()
+	s.start(neverScan, s.configFlag("dryRun: true"))
+	rig.Within(t, 10*time.Second, "the taint to go", s.released)
+}
+
+func TestAnAgentWithTheDryRunFlagNeitherTakesOverNorKeepsAnotherFromIt(t *testing.T) {
+	s := newScene(t)
+	v, agent := s.stage(1), s.start(neverScan)
+	v.beginHold()
+	agent.Kill()
+	s.start(neverScan, "--dry-run")
+	s.settle()
+	s.wantHeld()
+	s.start(neverScan)
+	v.unstage()
+	s.awaitRelease()
 }

@@ -164,6 +164,33 @@ func TestAHungDaemonCanExitOnceItIsUnmounted(t *testing.T) {
 	}
 }
 
+func TestAHungConnectionThatIsUnmountedIsNotAborted(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		config string
+		use    func(t *testing.T, mount string)
+	}{
+		"in a dry run": {"dryRun: true", func(*testing.T, string) {}},
+		"while an overlay has it for a layer": {"", func(t *testing.T, mount string) {
+			merged := rig.TempDir(t)
+			rig.Mountpoint(t, merged)
+			rig.Check(t, unix.Mount("overlay", merged, "overlay", 0, "lowerdir="+mount+"/sub:"+rig.TempDir(t)))
+		}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			daemon := s.Serve(s.Pod())
+			c.use(t, daemon.Path)
+			agent := s.start(append(quickly, s.configFlag(c.config))...)
+			daemon.Fault("hang")
+			agent.AwaitConnections(1, "hung")
+			rig.Check(t, unix.Unmount(daemon.Path, unix.MNT_DETACH))
+			rig.Throughout(t, longestPause, "the connection stays up", func() bool { return !rig.Ended(t, daemon.Device) })
+			daemon.Fault("")
+		})
+	}
+}
+
 func TestAnOverwrittenLimitInFusectl(t *testing.T) {
 	s := newScene(t)
 	before, after := s.Pod(), s.Pod(rig.Unowned)

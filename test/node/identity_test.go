@@ -112,12 +112,18 @@ func TestAPodThatNamesAnothersJobDoesNotGetItSpared(t *testing.T) {
 func TestACgroupNamedLikeAnotherPodsHarmsOnlyItsOwn(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)
-	victim, tenant := s.StartVolume(false).User().Pod, v.User()
-	rig.Run(t, "sh", "-ec", rig.JoinPod(tenant.Pod)+`inner=$hierarchy/kubepods/pod$1/pod$2; mkdir $inner; echo $3 >$inner/cgroup.procs`,
+	victims := s.StartVolume(false)
+	victim, tenant := victims.Publish(), v.User()
+	rig.Run(t, "sh", "-ec", rig.JoinPod(tenant.Pod)+`inner=$hierarchy/kubepods/pod$1/container/pod$2; mkdir -p $inner; echo $3 >$inner/cgroup.procs`,
 		"sh", string(tenant.UID), string(victim.UID), fmt.Sprint(tenant.Container.PID))
 	s.start(neverScan).AwaitConnections(2, "healthy")
 	v.Kill()
 	s.AwaitDeleted(tenant.Pod)
 	s.settle()
-	s.ignored(victim)
+	s.ignored(victim.Pod)
+
+	// A process of the victim's would keep its dead mount from being cleared.
+	s.overdue(victim.Pod)
+	victims.Kill()
+	s.awaitNoMount(victim.Target)
 }

@@ -87,7 +87,6 @@ func TestFallbackRepairsOnlyWhatCannotBeReplaced(t *testing.T) {
 	if calls := v.Calls(); strings.Contains(calls, string(owned.UID)) || strings.Contains(calls, string(excluded.UID)) || rig.DeviceAt(t, excluded.Target) != dead || excluded.Works() {
 		t.Errorf("another pod's mount was touched:\n%s", calls)
 	}
-	rig.Eventually(t, "the taint to go", s.released)
 	agent.AwaitMetric(2, "fusewatch_incident_duration_seconds_count", "repaired_in_place")
 	agent.AwaitMetric(2, "fusewatch_repair_steps_total", "reattach", "worked")
 }
@@ -114,7 +113,7 @@ func TestRemountingCanBeSwitchedOffForADriver(t *testing.T) {
 	wantNoCall(t, v)
 }
 
-func TestWithTheFirstReleasesRightsAPodIsReplaced(t *testing.T) {
+func TestAnAgentThatLacksARightForARepairSaysSoAndReplacesThePod(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(false)
 	user := v.User()

@@ -5,7 +5,6 @@ package node
 import (
 	"errors"
 	"os"
-	"path/filepath"
 	"syscall"
 	"testing"
 
@@ -24,11 +23,11 @@ func (v *staged) wantWritesToFail() {
 	}
 }
 
-func TestABareStagingPathIsPluggedBeforeTheTaintGoes(t *testing.T) {
+// No job will see to it afterwards.
+func TestABareStagingPathIsPluggedBeforeAPauseOrAnUninstallTakesTheTaintOff(t *testing.T) {
 	t.Parallel()
 	for name, end := range map[string]func(v *staged, pod *corev1.Pod, agent *rig.Agent){
-		"the hold runs out":        func(*staged, *corev1.Pod, *rig.Agent) {},
-		"the driver goes down":     func(v *staged, _ *corev1.Pod, _ *rig.Agent) { v.plugin.Kill() },
+		"the agent is paused":      func(v *staged, _ *corev1.Pod, _ *rig.Agent) { v.configFlag("dryRun: true") },
 		"the agent is uninstalled": (*staged).terminate,
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -37,7 +36,7 @@ func TestABareStagingPathIsPluggedBeforeTheTaintGoes(t *testing.T) {
 			// With the runtime down, the container outlives its grace period.
 			user := v.user(rig.Grace(1))
 			rig.StartContainer(t, user, v.target(user), "/"+v.name)
-			agent := s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan)
+			agent := s.StartAgentAs(pod, s.proxy.Kubeconfig, neverScan, s.configFlag(""))
 			v.leaveBare()
 			v.awaitHold()
 			// Some drivers restore a missing staging mount, which a plug would prevent.
@@ -60,6 +59,28 @@ func TestABareStagingPathIsPluggedBeforeTheTaintGoes(t *testing.T) {
 	}
 }
 
+func TestAHoldThatFailsLeavesTheStagingPathToTheDriverAndNewPodsToTheGuard(t *testing.T) {
+	t.Parallel()
+	for name, end := range map[string]func(*staged){
+		"it runs out":          func(*staged) {},
+		"the driver goes down": func(v *staged) { v.plugin.Kill() },
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v := s.stage(0)
+			user := v.user(rig.Grace(1))
+			rig.StartContainer(t, user, v.target(user), "/"+v.name)
+			s.start(neverScan).AwaitConnections(1, "healthy")
+			v.leaveBare()
+			v.awaitHold()
+			end(v)
+			rig.Eventually(t, "the taint to go", s.released)
+			s.wantMount(v.daemon.Path, "")
+			s.awaitProtected(v.target(v.publish(s.PendingPod(v.claim(), rig.Unowned))))
+		})
+	}
+}
+
 func TestAPodThatLandsOnTwoBareVolumesFindsBothPlugged(t *testing.T) {
 	s := newScene(t)
 	first, second := s.stage(1), s.stageAnother(1)
@@ -71,41 +92,18 @@ func TestAPodThatLandsOnTwoBareVolumesFindsBothPlugged(t *testing.T) {
 	second.awaitHold()
 
 	lander := s.PendingPod(first.claim(), second.claim())
+	first.publish(lander)
+	second.publish(lander)
 	s.AwaitDeleted(lander)
 	agent.AwaitMetric(2, "fusewatch_mount_actions_total", "plugged")
 	for _, v := range []*staged{first, second} {
-		s.wantMount(v.daemon.Path, rig.PlugType)
-		v.wantWritesToFail()
+		s.wantMount(v.target(lander), rig.PlugType)
 	}
 
-	s.Remove(lander)
+	rig.TearDown(t, first.target(lander))
+	first.pods = first.pods[:1]
 	first.unstage()
 	second.unstage()
-	s.awaitRelease()
-}
-
-// With two agents on a node, one can end the hold while the other's plug is on its way.
-func TestALatePlugSparesTheVolumesNextStaging(t *testing.T) {
-	s := newScene(t)
-	v := s.stage(1)
-	agent := s.start(neverScan)
-	v.leaveBare()
-	v.awaitHold()
-
-	// The helper waits for this lock, as it does for another agent's helper.
-	folder, err := os.Open(filepath.Dir(v.daemon.Path))
-	rig.Check(t, err)
-	defer folder.Close()
-	rig.Check(t, syscall.Flock(int(folder.Fd()), syscall.LOCK_EX))
-	s.AwaitDeleted(s.PendingPod(v.claim()))
-	rig.Eventually(t, "a helper to be started for the plug", func() bool { return len(helpersOf(agent)) > 0 })
-
-	signalHelpers(agent, syscall.SIGSTOP)
-	v.unstage()
-	next := s.StagingPath(v.driver, v.name)
-	signalHelpers(agent, syscall.SIGCONT)
-	rig.Eventually(t, "the helper to end", func() bool { return len(helpersOf(agent)) == 0 })
-	s.wantMount(next, "")
 	s.awaitRelease()
 }
 

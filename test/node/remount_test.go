@@ -31,7 +31,16 @@ func signalHelpers(agent *rig.Agent, signal syscall.Signal) {
 	}
 }
 
-func TestAHelperThatIsKilledLeavesNoPathBare(t *testing.T) {
+// wantLatecomerProtected publishes the volume for another pod, whatever is at its staging path.
+func (s *scene) wantLatecomerProtected(v *rig.Volume) {
+	s.t.Helper()
+	if latecomer := v.Publish(rig.Unowned); !strings.HasPrefix(rig.TypeAt(s.t, latecomer.Target), "fuse") {
+		s.awaitProtected(latecomer.Target)
+	}
+}
+
+func TestAHelperThatIsKilledLeavesNoTargetWritable(t *testing.T) {
+	t.Parallel()
 	for _, point := range []string{"before-NodeStageVolume", "before-NodePublishVolume"} {
 		t.Run(point, func(t *testing.T) {
 			s := newScene(t)
@@ -42,10 +51,8 @@ func TestAHelperThatIsKilledLeavesNoPathBare(t *testing.T) {
 			resume := v.KillAndStopAt(point)
 			signalHelpers(agent, syscall.SIGKILL)
 			s.warned(user.UID, "FuseRepairFailed", "gave no answer")
-			rig.Eventually(t, "the taint and the seal to go", func() bool { return s.released() && !immutable(t, user.Target) })
-			if rig.TypeAt(t, v.Staging) == "" || rig.TypeAt(t, user.Target) == "" {
-				t.Error("a path is bare")
-			}
+			rig.Eventually(t, "the target to have a mount, and no seal", func() bool { return rig.TypeAt(t, user.Target) != "" && !immutable(t, user.Target) })
+			s.wantLatecomerProtected(v)
 			resume()
 			s.awaitRepaired(user)
 		})
@@ -61,8 +68,7 @@ func TestAnUnstageThatOutlivesItsHelperLeavesNothingBare(t *testing.T) {
 	resume := v.KillAndStopAt("before-NodeUnstageVolume")
 	signalHelpers(agent, syscall.SIGKILL)
 	s.warned(user.UID, "FuseRepairFailed", "gave no answer")
-	rig.Eventually(t, "the taint to go", s.released)
-	// The pause shows that the plug is not the next remount's.
+	// While it is paused, no remount will see to the staging path.
 	s.configFlag("{repair: first, dryRun: true}")
 	agent.AwaitMetric(1, "fusewatch_dry_run")
 	resume()
@@ -71,17 +77,18 @@ func TestAnUnstageThatOutlivesItsHelperLeavesNothingBare(t *testing.T) {
 	s.awaitRepaired(user)
 }
 
-func TestAnUnstageThatOutlivesItsPluginLeavesNothingBare(t *testing.T) {
+func TestAnUnstageThatOutlivesItsPluginLetsNoPodWriteToTheDisk(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
-	user := v.User(rig.Unowned)
-	s.startRepairing().AwaitConnections(1, "healthy")
+	v.User(rig.Unowned)
+	agent := s.startRepairing()
+	agent.AwaitConnections(1, "healthy")
 	v.KillAndStopAt("before-NodeUnstageVolume")
 	v.Plugin.Kill()
-	rig.Eventually(t, "the taint to go", s.released)
+	agent.AwaitMetric(1, "fusewatch_pods_affected", "DriverDown")
 	// This is what a mount service does that the plugin has handed the work to.
 	rig.Check(t, unix.Unmount(v.Staging, unix.MNT_DETACH))
-	s.warned(user.UID, "FuseMountPlugged", v.Staging)
+	s.wantLatecomerProtected(v)
 }
 
 func TestNothingIsStagedAfterAnUnstageThatTheDriverHasStoppedWaitingFor(t *testing.T) {
@@ -93,24 +100,23 @@ func TestNothingIsStagedAfterAnUnstageThatTheDriverHasStoppedWaitingFor(t *testi
 	rig.Check(t, os.WriteFile(timeOut, []byte("yes"), 0o644))
 	v.Kill()
 	s.warned(user.UID, "FuseRepairFailed", "NodeUnstageVolume was not answered in time")
-	rig.Eventually(t, "the taint to go", s.released)
+	if calls := v.Calls(); strings.Contains(calls, "NodeStageVolume") {
+		t.Errorf("the driver has had:\n%s", calls)
+	}
 	// The mount service gets round to it.
 	rig.Check(t, unix.Unmount(v.Staging, unix.MNT_DETACH))
-	s.warned(user.UID, "FuseMountPlugged", v.Staging)
+	s.wantLatecomerProtected(v)
 	rig.Check(t, os.Remove(timeOut))
 	s.awaitRepaired(user)
 }
 
-func TestADriverThatRemovesTheStagingDirectoryIsRemountedOnceNoPodWaits(t *testing.T) {
+func TestADriverThatRemovesTheStagingDirectoryIsRemountedWhileAPodWaits(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true, "removes-staging")
-	user, waiting := v.User(rig.Unowned), s.PendingPod(rig.Unowned, rig.With(rig.Claim(v.Name), rig.At("/data")))
+	user := v.User(rig.Unowned)
+	s.PendingPod(rig.Unowned, rig.With(rig.Claim(v.Name), rig.At("/data")))
 	s.startRepairing().AwaitConnections(1, "healthy")
 	v.Kill()
-	if s.warned(user.UID, "FuseRepairFailed", "was kept immutable", waiting.Name); rig.TypeAt(t, v.Staging) == "" {
-		t.Error("the staging directory is bare")
-	}
-	s.Remove(waiting)
 	s.awaitRepaired(user)
 }
 
@@ -140,15 +146,13 @@ func TestAPodPublishedJustBeforeTheDriverStagesTakesNothingAlong(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
 	user := v.User(rig.Unowned)
-	agent := s.startRepairing()
-	agent.AwaitConnections(1, "healthy")
+	s.startRepairing().AwaitConnections(1, "healthy")
 	stage := v.KillAndStopAt("before-NodeStageVolume")
-	signalHelpers(agent, syscall.SIGSTOP)
 	latecomer := v.Publish(rig.Unowned)
+	s.awaitProtected(latecomer.Target)
 	stage()
-	rig.Eventually(t, "the staging mount to cover the bind", func() bool { return rig.IsFUSE(latecomer.Target) })
-	signalHelpers(agent, syscall.SIGCONT)
 	s.awaitRepaired(user)
+	rig.Eventually(t, "the latecomer's own remount", func() bool { return rig.IsFUSE(latecomer.Target) })
 	rig.Eventually(t, "the latecomer's seal to go", func() bool { return !immutable(t, latecomer.Target) })
 	if rig.TearDown(t, latecomer.Target); !rig.IsFUSE(v.Staging) || !user.Works() {
 		t.Error("the volume's mounts have gone with the latecomer's")
@@ -156,7 +160,7 @@ func TestAPodPublishedJustBeforeTheDriverStagesTakesNothingAlong(t *testing.T) {
 }
 
 // A driver may yet mount on it, and that mount must not reach other pods.
-func TestADeadMountThatIsPutBackHasNoPeers(t *testing.T) {
+func TestWhatAFailedRemountLeavesAtATargetHasNoPeers(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)
 	user, excluded := v.User(rig.Unowned), v.User(rig.Annotated("report"))
@@ -194,7 +198,7 @@ func TestARunningPodsTargetThatIsUnmountedMeanwhileIsNotLeftBare(t *testing.T) {
 	rig.Check(t, unix.Unmount(user.Target, 0))
 	rig.Write(t, s.Data+"/"+v.Name+"/.mount-nothing", "")
 	stage()
-	if s.warned(user.UID, "FuseRepairFailed", "said OK"); rig.TypeAt(t, user.Target) != rig.PlugType {
-		t.Error("the target has no plug")
-	}
+	s.warned(user.UID, "FuseRepairFailed", "said OK")
+	s.awaitProtected(user.Target)
+	s.warned(user.UID, "FuseMountPlugged", user.Target)
 }

@@ -172,9 +172,9 @@ func TestAPodsOwnFUSEMountInsideAVolumeIsNotKubelets(t *testing.T) {
 	s.ignored(pod)
 }
 
-func TestAVolumeThatBecameAPlainDirectoryIsReported(t *testing.T) {
+func TestWithTheGuardOffAVolumeThatBecameAPlainDirectoryIsReported(t *testing.T) {
 	s := newScene(t)
-	agent := s.start(scanOften)
+	agent := s.start(scanOften, s.configFlag("clearDeadMounts: false"))
 	restarted, landed := s.Pod(), s.Pod()
 	daemon := s.Serve(restarted)
 	agent.AwaitConnections(1, "healthy")

@@ -68,7 +68,7 @@ func TestOnAStillNodeAPlainDirectoryIsFoundBesideADeadMount(t *testing.T) {
 	v.User(rig.Unowned)
 	plain := s.Pod()
 	unmounted, container := s.Serve(plain), s.StartContainer(plain, s.Data, "/data")
-	agent := s.start(scanOften)
+	agent := s.start(scanOften, s.configFlag("clearDeadMounts: false"))
 	agent.AwaitConnections(2, "healthy")
 	rig.Check(t, unix.Unmount(unmounted.Path, 0))
 	v.Kill()

@@ -158,3 +158,37 @@ func TestAFullNodeIsNotHeldBack(t *testing.T) {
 	}
 	agent.AwaitMetric(0, "fusewatch_refusals_total")
 }
+
+// It runs the plain binary, since the race detector takes memory of its own.
+func TestAFullNodesDeadMountsAreClearedWithinHalfOfTheMemoryLimit(t *testing.T) {
+	const halfTheLimitKiB = 128 << 10
+	for _, c := range []struct{ pods, otherMounts int }{{250, 0}, {110, 10000}} {
+		t.Run(fmt.Sprintf("%d pods among %d mounts", c.pods, c.otherMounts), func(t *testing.T) {
+			s := alone(t)
+			rig.Crowd(t, s.Dir+"/pods/crowd", c.otherMounts)
+			daemon, targets := rig.Serve(t, nil, rig.TempDir(t)), make([]string, c.pods)
+			rig.InParallel(c.pods, 8, func(i int) {
+				pod := s.Pod()
+				targets[i] = s.VolumePath(pod, rig.Direct, "data")
+				rig.Bind(t, daemon.Path, targets[i])
+				s.Do(t, http.MethodDelete, rig.PathOf(pod)+"?gracePeriodSeconds=600", nil)
+				s.MarkStopped(pod)
+			})
+			address := rig.FreeAddress()
+			agent := rig.LaunchAgent(t, address, "fusewatch", "run", "--node-name", s.Name, "--kubelet-dir", s.Dir, "--kubeconfig", api.Kubeconfig, "--listen-address", address)
+			agent.AwaitConnections(1, "healthy")
+			var peak atomic.Int64
+			stop := rig.Flood(t, func() {
+				peak.Store(max(peak.Load(), int64(rig.UsageOf(agent.PID).PSSKiB)))
+				time.Sleep(20 * time.Millisecond)
+			})
+			daemon.Kill()
+			agent.AwaitMetric(float64(c.pods), "fusewatch_mount_actions_total", "cleared")
+			stop()
+			if t.Logf("the agent and its helpers took up to %d MiB", peak.Load()>>10); peak.Load() > halfTheLimitKiB {
+				t.Error("that is too much")
+			}
+			agent.Stop()
+		})
+	}
+}

@@ -50,11 +50,11 @@ func TestTheTaintIsWrittenOnceIfTheNodeWasBeingReadWhenTheWorkBegan(t *testing.T
 			<-begun
 		}
 	})
-	agent := s.start(neverScan, "--log-level=debug")
+	agent := s.start(neverScan)
 	// Until then the first value's deadline has slack left, and no second one is called for.
 	slackUntil := time.Now().Add(2 * time.Second)
 	v.daemon.Kill()
-	agent.Await(`"to":"tainting"`)
+	agent.AwaitMetric(1, "fusewatch_pods_affected", "Restaging")
 	answer()
 	v.awaitHold()
 	if writes := s.proxy.Requests.Where(s.writesNode); len(writes) > 1 && writes[1].Time.Before(slackUntil) {
@@ -75,42 +75,15 @@ func TestATaintFromBeforeARebootGoesOnceTheAPIServerAnswers(t *testing.T) {
 		s.LaunchAgent(s.proxy.Kubeconfig, neverScan)
 		rig.Eventually(s.t, "a second try to read the node", func() bool { return s.proxy.Count(http.MethodGet, s.nodePath()) >= 2 })
 	}
-	noValue := func() string { return "" }
-	expired := func() string { return deadlineIn(-time.Hour) }
-	for name, c := range map[string]struct {
-		value  func() string
-		outage func(*scene)
-	}{
-		"it has no value, and requests get no answer": {noValue, silence},
-		"it has no value, and requests fail":          {noValue, failure},
-		"it has expired, and requests get no answer":  {expired, silence},
-		"it has expired, and requests fail":           {expired, failure},
-		"it has time left":                            {func() string { return deadlineIn(2 * time.Minute) }, failure},
-		"its value is no deadline":                    {func() string { return "true" }, failure},
-	} {
+	for name, outage := range map[string]func(*scene){"requests get no answer": silence, "requests fail": failure} {
 		t.Run(name, func(t *testing.T) {
 			s := newScene(t)
-			s.taint(c.value())
-			c.outage(s)
+			s.taint(deadlineIn(-time.Hour))
+			outage(s)
 			s.proxy.Restore()
 			rig.Within(t, afterAnOutage, "the taint to go", s.released)
 		})
 	}
-}
-
-func TestATaintWithNoValueStaysWhileAStagedVolumeIsBroken(t *testing.T) {
-	s := newScene(t)
-	v := s.stage(1)
-	v.daemon.Kill()
-	s.taint("")
-	s.Do(t, http.MethodDelete, rig.PathOf(v.pods[0]), nil)
-	wantHolds := s.countHolds()
-	s.start(neverScan)
-	s.settle()
-	s.wantHeld()
-	v.unstage()
-	s.awaitRelease()
-	wantHolds(1)
 }
 
 func TestTheTaintGoesAfterTheAPIServerWasSilentDuringAHold(t *testing.T) {
@@ -246,8 +219,8 @@ func TestATaintThatIsRemovedDuringAHoldIsPutBack(t *testing.T) {
 	s.awaitRelease()
 }
 
-// An upgrade of the image alone leaves the agent with the role of version 0.1.0.
-func TestAnAgentThatMayNotWatchItsNodeStillRestages(t *testing.T) {
+// It would not notice a taint that is committed late.
+func TestAnAgentThatMayNotWatchItsNodeSaysSoAndDoesNotTaintIt(t *testing.T) {
 	s := newScene(t)
 	const rbac = "/apis/rbac.authorization.k8s.io/v1/"
 	s.Do(t, http.MethodPost, rig.In(s.Namespace, "serviceaccounts"), `{"metadata":{"name":"agent"}}`)
@@ -262,13 +235,12 @@ func TestAnAgentThatMayNotWatchItsNodeStillRestages(t *testing.T) {
 		"subjects":[{"kind":"ServiceAccount","name":"agent","namespace":%q}]}`, s.Name, s.Namespace))
 	token := rig.Create(t, api, rig.In(s.Namespace, "serviceaccounts/agent/token"), &authenticationv1.TokenRequest{}).Status.Token
 
-	v := s.stage(2)
-	agent := s.StartAgent(rig.WriteKubeconfig(t, api.Host, token), neverScan)
-	v.beginHold()
-	s.AwaitDeleted(s.PendingPod(v.claim()))
-	s.untaint()
-	rig.Within(t, 10*time.Second, "the taint to be back", s.held)
-	v.unstage()
-	s.awaitRelease()
-	agent.AwaitMetric(1, "fusewatch_ready")
+	v, wantHolds := s.stage(1), s.countHolds()
+	s.StartAgent(rig.WriteKubeconfig(t, api.Host, token), neverScan)
+	v.daemon.Kill()
+	s.spared(v.pods[0], "APIRefused", "watch")
+	wantHolds(0)
+
+	s.Kubectl(t, "patch", "clusterrole", s.Name, "--type=json", "-p", `[{"op":"add","path":"/rules/5/verbs/-","value":"watch"}]`)
+	v.awaitHold()
 }

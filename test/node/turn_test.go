@@ -145,29 +145,6 @@ func TestNoTaintWithoutALeaseThatHasBeenReadBack(t *testing.T) {
 	}
 }
 
-func TestWithTheFirstReleasesRightsThereIsNoLimit(t *testing.T) {
-	s, fleet := newScene(t), rig.NewFleet(t, api, 2)
-	s.proxy.Fail(func(r rig.Request) bool { return strings.Contains(r.Path, fleet.Namespace) }, rig.Refusal(http.StatusForbidden))
-	v, agent := s.stage(1), s.start(neverScan, fleet.Flag())
-	v.daemon.Kill()
-	s.AwaitDeleted(v.pods...)
-	contains(t, agent.Output(), "maxHeldNodes is not in force")
-}
-
-func TestARemountWaitsForItsTurnToo(t *testing.T) {
-	s, other, fleet := newScene(t), alone(t), rig.NewFleet(t, api, 2)
-	other.taintUntil(time.Now().Add(time.Minute))
-	giveTurn(t, fleet, other.Name, time.Now().Add(-time.Minute))
-	v := s.StartVolume(true)
-	user, agent := v.User(rig.Unowned), s.start(neverScan, fleet.Flag(), s.configFlag("repair: fallback"))
-	v.Kill()
-	agent.AwaitMetric(1, "fusewatch_pods_affected", "AwaitingTurn")
-	rig.Throughout(t, 3*time.Second, "the driver is not called", func() bool { return s.released() && v.Calls() == "" })
-	other.Kubectl(t, "taint", "node", other.Name, rig.Taint+"-")
-	s.AwaitEvent(t, s.Namespace, user.UID, "FuseRepairedInPlace")
-	rig.Eventually(t, "the Lease to go", func() bool { return len(leasesOf(t, fleet)) == 0 })
-}
-
 func TestANodeThatCannotBeTaintedGivesItsTurnBack(t *testing.T) {
 	s, other, fleet := newScene(t), alone(t), rig.NewFleet(t, api, 2)
 	refused, next := s.stage(1), other.stage(1)
@@ -200,4 +177,34 @@ func TestWhatChangesDuringTheWaitStillKeepsTheTaintOff(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestNoTaintWhileTheLimitCannotBeRead(t *testing.T) {
+	t.Parallel()
+	for _, refused := range []string{"leases", "daemonsets"} {
+		t.Run(refused, func(t *testing.T) {
+			s, fleet := newScene(t), rig.NewFleet(t, api, 2)
+			s.proxy.Fail(func(r rig.Request) bool { return strings.Contains(r.Path, refused) }, rig.Refusal(http.StatusForbidden))
+			v, wantHolds := s.stage(1), s.countHolds()
+			s.start(neverScan, fleet.Flag())
+			v.daemon.Kill()
+			s.spared(v.pods[0], "APIRefused")
+			s.untouched(v.pods...)
+			wantHolds(0)
+			s.proxy.Restore()
+			s.AwaitDeleted(v.pods...)
+		})
+	}
+}
+
+func TestARemountNeedsNoTurnAndNoTaint(t *testing.T) {
+	s, other, fleet := newScene(t), alone(t), rig.NewFleet(t, api, 2)
+	other.taintUntil(time.Now().Add(2 * time.Minute))
+	giveTurn(t, fleet, other.Name, time.Now())
+	v, wantHolds := s.StartVolume(true), s.countHolds()
+	user := v.User(rig.Unowned)
+	s.start(neverScan, fleet.Flag(), s.configFlag("repair: fallback")).AwaitConnections(1, "healthy")
+	v.Kill()
+	rig.Within(t, 20*time.Second, "the repair", user.Works)
+	wantHolds(0)
 }

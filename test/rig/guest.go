@@ -32,7 +32,7 @@ poweroff -f
 // A guest gets those of these modules that its kernel does not have built in. It loads only the network's at boot.
 var (
 	networkModules = []string{"virtio", "virtio_ring", "virtio_pci_modern_dev", "virtio_pci_legacy_dev", "virtio_pci", "failover", "net_failover", "virtio_net"}
-	guestModules   = append([]string{"fuse", "autofs4"}, networkModules...)
+	guestModules   = append([]string{"fuse", "autofs4", "loop"}, networkModules...)
 )
 
 // machine is how QEMU emulates one architecture.

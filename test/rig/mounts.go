@@ -1,6 +1,12 @@
 package rig
 
-import "github.com/moby/sys/mountinfo"
+import (
+	"fmt"
+	"os"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+)
 
 // The types of the FUSE mounts that tests meet.
 const (
@@ -18,4 +24,16 @@ func TypeAt(t T, path string) string {
 		return ""
 	}
 	return found[len(found)-1].FSType
+}
+
+// Crowd makes some mounts below a path, as other pods' volumes would be.
+func Crowd(t T, path string, count int) {
+	t.Helper()
+	Mountpoint(t, path)
+	Check(t, unix.Mount("crowd", path, "tmpfs", 0, ""))
+	for i := range count {
+		folder := fmt.Sprintf("%s/%036d/volumes/kubernetes.io~projected/kube-api-access", path, i)
+		Check(t, os.MkdirAll(folder, 0o755))
+		Check(t, unix.Mount("tmpfs", folder, "tmpfs", 0, ""))
+	}
 }

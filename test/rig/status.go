@@ -8,11 +8,12 @@ import (
 
 // Status is what "fusewatch status -o json" prints.
 type Status struct {
-	Pods         []StatusPod
-	TaintedNodes []struct{ Name string }
-	SilentNodes  []struct{ Name, Reason string }
-	Answered     int
-	ExitCode     int `json:"-"`
+	Pods                []StatusPod
+	TaintedNodes        []struct{ Name string }
+	SilentNodes         []struct{ Name, Reason string }
+	StrandedDirectories []struct{ Node, Path, Fetch string }
+	Answered            int
+	ExitCode            int `json:"-"`
 }
 
 // StatusPod is one of its rows.

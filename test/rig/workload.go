@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"os"
@@ -175,7 +176,7 @@ var IgnoreDisruptions = &batchv1.PodFailurePolicy{Rules: []batchv1.PodFailurePol
 func (s *Scene) Job(policy *batchv1.PodFailurePolicy, options ...PodOption) *Workload {
 	s.T.Helper()
 	w, meta, _, template := s.workload("batch/jobs", 1, options)
-	template.Spec.RestartPolicy = corev1.RestartPolicyNever
+	template.Spec.RestartPolicy = cmp.Or(template.Spec.RestartPolicy, corev1.RestartPolicyNever)
 	Create(s.T, s.API, filepath.Dir(w.Path), &batchv1.Job{ObjectMeta: meta, Spec: batchv1.JobSpec{BackoffLimit: new(int32(0)), PodFailurePolicy: policy, Template: template}})
 	return w
 }

@@ -129,6 +129,9 @@ func (c *checker) checkDisk() {
 			c.found(diskWrites, "there are files beneath %s", path)
 		}
 	}
+	for _, file := range c.host.setAside() {
+		c.found(diskWrites, "%s has been set aside", file)
+	}
 }
 
 // expectNoSeal waits until none of some mount points is immutable.

@@ -25,7 +25,7 @@ func (r *nodeRun) deploy(p plot) *deployment {
 	volume := r.NewVolume(r.T, r.Namespace, p.driver.name, p.driver.attributes())
 	c := &controllers{
 		run: r, shapes: p.shapes, created: make([]rig.Log[*corev1.Pod], len(p.shapes)),
-		kubelet: &kubelet{Node: r.Node, ctx: r.ctx, plugin: r.plugins[p.driver.name], driver: p.driver, volume: volume, root: r.containerRoot},
+		kubelet: &kubelet{Node: r.Node, ctx: r.ctx, plugin: r.plugins[p.driver.name], driver: p.driver, volume: volume, root: r.containerRoot, guarded: r.unguarded.RLocker()},
 	}
 	r.controllers.Go(func() {
 		for r.ctx.Err() == nil && !c.reconcile() {

@@ -61,9 +61,20 @@ func openHost(t rig.T, pid int, kubelet, data, shared string) *host {
 	return h
 }
 
+var mountPointPatterns = []string{"/pods/*/volumes/kubernetes.io~csi/*/mount", "/plugins/kubernetes.io/csi/*/*/globalmount"}
+
+// setAside lists the files that the agent has moved out of a target or a staging directory.
+func (h *host) setAside() (files []string) {
+	for _, pattern := range mountPointPatterns {
+		found, _ := filepath.Glob(h.disk + "/fusewatch/stranded/*" + pattern + "/*")
+		files = append(files, found...)
+	}
+	return files
+}
+
 // mountPoints lists the targets and the staging directories.
 func (h *host) mountPoints() (paths []string) {
-	for _, pattern := range []string{"/pods/*/volumes/kubernetes.io~csi/*/mount", "/plugins/kubernetes.io/csi/*/*/globalmount"} {
+	for _, pattern := range mountPointPatterns {
 		found, _ := filepath.Glob(h.disk + pattern)
 		for _, path := range found {
 			paths = append(paths, h.kubelet+strings.TrimPrefix(path, h.disk))

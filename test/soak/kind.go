@@ -38,8 +38,11 @@ func InKind(t rig.T, seed uint64, count int) Counts {
 	random := rand.New(rand.NewPCG(seed, 0))
 	r.bystanders <- r.begin(random, plot{plainDirect, []shape{{}}, noHarm})
 	r.bystanders <- r.begin(random, plot{plainStaged, []shape{{}}, noHarm})
+	// Nothing can keep kubelet from starting a container while the node has no agent, so the drivers that bare a directory come later.
+	steady := slices.DeleteFunc(slices.Clone(unkindDrivers), driver.bares)
+	baring := slices.DeleteFunc(slices.Clone(unkindDrivers), func(d driver) bool { return !d.bares() })
 	faults := slices.Concat(
-		r.stories(killAll, 22, plainDirect), r.stories(killAll, 4, plainStaged), r.stories(killAll, 1, unkindDrivers...), r.stories(noHarm, 3, plainDirect, plainStaged),
+		r.stories(killAll, 22, plainDirect), r.stories(killAll, 4, plainStaged), r.stories(killAll, 1, steady...), r.stories(noHarm, 3, plainDirect, plainStaged),
 		[]fault{
 			{"stop", 26, r.stop}, {"API outage", 5, r.freeze("kube-apiserver")}, {"slow writes", 5, r.freeze("etcd")},
 			{"denials", 6, r.denials}, {"kubelet restart", 4, r.restartKubelet},
@@ -50,7 +53,7 @@ func InKind(t rig.T, seed uint64, count int) Counts {
 	most, warmUp := count*2/3, count/9
 	r.inject(random, most, atOnce, shuffledModes(random), append(faults, fault{"agent kill", 2, r.killAgent}, fault{"two agents", 2, r.upgrade}, fault{"reboot", 1, r.reboot})...)
 	r.inject(random, 1, 1, nil, fault{"agent kill", 1, r.killAgent})
-	faults = append(faults, r.stories(killAll, 1, forgottenStaging)...)
+	faults = append(faults, r.stories(killAll, 2, baring...)...)
 	r.inject(random, warmUp, atOnce, []repairMode{first}, faults...)
 	before, agent := r.atRest(), rig.FindProcess(t, agentCommand)
 	r.inject(random, count-most-warmUp-1, atOnce, shuffledModes(random), faults...)

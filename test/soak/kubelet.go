@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -21,10 +22,12 @@ import (
 // kubelet stands in for the real one, for one volume. It makes the same calls and leaves the same files.
 type kubelet struct {
 	*rig.Node
-	ctx     context.Context
-	plugin  csi.NodeClient
-	driver  driver
-	volume  string
+	ctx    context.Context
+	plugin csi.NodeClient
+	driver driver
+	volume string
+	// guarded is held while a container starts, if only the guard stands between that and the node's disk.
+	guarded sync.Locker
 	root    string // an empty folder for containers' roots
 	staging string // from the first attempt to stage, until an unstage has worked
 	staged  bool
@@ -37,7 +40,7 @@ type podState struct {
 	shape                      shape
 	target, subPath            string
 	published, running, halted bool
-	container                  *rig.Process
+	sandbox, container         *rig.Process
 	retry                      backOff
 }
 
@@ -87,8 +90,10 @@ func (k *kubelet) start(p *podState) {
 // stop reports whether a terminating pod has gone.
 func (k *kubelet) stop(p *podState) bool {
 	if !p.halted {
-		if p.container != nil {
-			p.container.Kill()
+		for _, process := range []*rig.Process{p.container, p.sandbox} {
+			if process != nil {
+				process.Kill()
+			}
 		}
 		p.halted, p.retry = true, backOff{}
 		k.MarkStopped(p.Pod)
@@ -191,7 +196,25 @@ func removeMountPoint(path string) error {
 	return nil
 }
 
-func (k *kubelet) startContainer(p *podState) error {
+// runtimeTime is from when a runtime looks at a container's volumes until the container runs. docs/performance.md has what containerd takes.
+const runtimeTime = 250 * time.Millisecond
+
+func (k *kubelet) startContainer(p *podState) (err error) {
+	if k.driver.mayBeBare() {
+		k.guarded.Lock()
+		defer k.guarded.Unlock()
+	}
+	if p.sandbox == nil {
+		if p.sandbox, err = k.contain(nil, "-sandbox-of", string(p.UID), "-from", "/dev/shm", "-to", "/dev/shm"); err != nil {
+			return err
+		}
+	}
+	if _, err := os.Stat(p.target); err != nil {
+		return err
+	}
+	if k.driver.mayBeBare() {
+		time.Sleep(runtimeTime)
+	}
 	from := p.target
 	if p.shape.subPath {
 		if err := k.bindSubPath(p); err != nil {
@@ -199,15 +222,20 @@ func (k *kubelet) startContainer(p *podState) error {
 		}
 		from = p.subPath
 	}
-	cmd := exec.Command("fixture", "contain", "-root", k.root, "-from", from, "-to", mountPath,
+	p.container, err = k.contain([]string{"POD_UID=" + string(p.UID)}, "-from", from, "-to", mountPath,
 		fmt.Sprint("-restricted=", p.shape.readOnly), fmt.Sprint("-follow=", p.shape.follows), "--", fmt.Sprint("-crash=", p.shape.crashes), mountPath)
-	cmd.Env, cmd.SysProcAttr = []string{"POD_UID=" + string(p.UID)}, &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS}
-	p.container = rig.StartCmd(k.T, cmd)
-	ready := func() bool { return strings.HasPrefix(p.container.Output(), "ready") }
-	if waitFor(rig.Patience, func() bool { return ready() || p.container.Exited() }); !ready() {
-		return errors.New(p.container.Output())
+	return err
+}
+
+func (k *kubelet) contain(env []string, flags ...string) (*rig.Process, error) {
+	cmd := exec.Command("fixture", append([]string{"contain", "-root", k.root}, flags...)...)
+	cmd.Env, cmd.SysProcAttr = env, &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNS}
+	process := rig.StartCmd(k.T, cmd)
+	ready := func() bool { return strings.HasPrefix(process.Output(), "ready") }
+	if waitFor(rig.Patience, func() bool { return ready() || process.Exited() }); !ready() {
+		return nil, errors.New(process.Output())
 	}
-	return nil
+	return process, nil
 }
 
 // bindSubPath keeps a bind that is of the right folder, and otherwise makes it anew.

@@ -42,6 +42,8 @@ type nodeRun struct {
 	// Each of these kinds of fault happens only one at a time.
 	agentMu, apiMu sync.Mutex
 	agent          *rig.Agent
+	// unguarded is held while the node has no agent.
+	unguarded sync.RWMutex
 }
 
 // bystander is a pod whose daemon lives through the run.
@@ -67,9 +69,6 @@ func OnNode(t rig.T, api *rig.API, opts Options) Counts {
 	// A restart would hide a leak, so one agent sees the second half through.
 	r.inject(random, 1, 1, nil, fault{"agent kill", 1, r.killAgent})
 	r.inject(random, 1, 1, nil, fault{"overflow", 1, r.overflow})
-	if opts.Faults >= longRun && !opts.NoContainers {
-		faults = append(faults, r.stories(killAll, 1, forgottenStaging)...)
-	}
 	r.inject(random, sixth, atOnce, []repairMode{first}, faults...)
 	before := r.atRest()
 	r.inject(random, opts.Faults-half-sixth-2, atOnce, shuffledModes(random), faults...)
@@ -135,11 +134,14 @@ func (r *nodeRun) killAgent(random *rand.Rand) {
 	if r.agent.Exited() {
 		r.T.Errorf("the agent exited by itself, with %d", r.agent.Wait())
 	}
+	r.unguarded.Lock()
+	defer r.unguarded.Unlock()
 	killAgent(r.agent.PID)
 	r.agent.Wait()
 	pause(random, 200*time.Millisecond)
 	r.agent = r.startAgent()
 	r.taint.newAgent()
+	r.agent.AwaitReady()
 }
 
 // doubleAgent is an upgrade with a surge.

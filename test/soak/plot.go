@@ -18,6 +18,8 @@ type driver struct {
 	name, quirks string
 	sharing      sharing
 	delay        time.Duration // of slow calls and of its own repairs, if not half a second
+	// stagesNothingAtFirst is for one that says OK and mounts nothing, for a while after a death.
+	stagesNothingAtFirst bool
 	// slow is for those that take the agent or kubelet more than about 10 s.
 	slow bool
 }
@@ -40,30 +42,38 @@ var (
 var unkindDrivers = []driver{
 	{name: rig.Direct, quirks: "slow-calls", delay: 2 * time.Second},
 	{name: rig.Direct, quirks: "caches-attributes"},
+	{name: rig.Direct, quirks: "unit-unmounts"},
 	{name: rig.Direct, quirks: "unpublish-fails-on-dead"},
 	{name: rig.Direct, quirks: "unpublish-fails-on-dead,unpublish-fails-on-none", slow: true},
 	{name: rig.Unstaging, quirks: "stages-nothing"},
 	{name: rig.LikeJuiceFS, quirks: "repairs-on-top"},
 	{name: rig.Staged, sharing: staged, quirks: "slow-calls"},
 	{name: rig.Staged, sharing: staged, quirks: "unit-unmounts"},
+	{name: rig.Staged, sharing: staged, stagesNothingAtFirst: true},
 	{name: rig.Staged, sharing: staged, quirks: "publish-fails-on-dead"},
 	{name: rig.Staged, sharing: staged, quirks: "repairs-staging"},
 	{name: rig.Staged, sharing: staged, quirks: "unstage-leaves-dead", slow: true},
 	{name: rig.Staged, sharing: staged, quirks: "unstage-fails-on-dead,remembers,removes-staging", slow: true},
+	{name: rig.Staged, sharing: staged, quirks: "unstage-leaves-dead,caches-attributes", slow: true},
 	{name: rig.LikeS3, sharing: staged, quirks: "unstage-leaves-dead,publish-restages", slow: true},
 	{name: rig.LikeCeph, sharing: staged, quirks: "publish-remounts"},
 	{name: rig.LikeMountpoint, sharing: driversOwn, quirks: "ends-with-last-user"},
 }
 
-// forgottenStaging makes kubelet count a volume as unstaged while its dead mount is still there. An agent that starts
-// after another has cleared that mount leaves the volume to a person, so this driver comes only while one agent runs.
-var forgottenStaging = driver{name: rig.Staged, sharing: staged, quirks: "unstage-leaves-dead,caches-attributes"}
-
 func (d driver) String() string {
+	if d.stagesNothingAtFirst {
+		return "staged, and at first not again"
+	}
 	return strings.TrimSpace([]string{"direct", "staged", "shared"}[d.sharing] + " " + d.quirks)
 }
 
 func (d driver) has(quirk string) bool { return slices.Contains(strings.Split(d.quirks, ","), quirk) }
+
+// mayBeBare reports whether a container can come upon a directory that no remount has sealed.
+func (d driver) mayBeBare() bool { return d.sharing == staged || d.bares() }
+
+// bares reports whether the driver itself leaves a directory bare.
+func (d driver) bares() bool { return d.has("unit-unmounts") || d.stagesNothingAtFirst }
 
 func (d driver) advertisesStaging() bool { return d.sharing == staged || d.has("stages-nothing") }
 
@@ -143,8 +153,12 @@ func randomPlot(random *rand.Rand, d driver, h harm) plot {
 	p := plot{driver: d, harm: h}
 	for range 1 + random.IntN(2) {
 		s := shape{role: pick(random, roles...), readOnly: random.IntN(3) == 0, subPath: random.IntN(4) == 0, follows: random.IntN(3) == 0}
-		// A read-only app always fails, and one that restarts after its daemon has unmounted writes to the disk whatever the agent does.
-		s.crashes = !s.readOnly && !d.has("unit-unmounts") && random.IntN(5) == 0
+		odds := 5
+		if d.has("unit-unmounts") {
+			odds = 2
+		}
+		// A read-only app always fails. The guard leaves an excluded pod alone.
+		s.crashes = !s.readOnly && (s.role != excluded || !d.has("unit-unmounts")) && random.IntN(odds) == 0
 		p.shapes = append(p.shapes, s)
 	}
 	if h == killAll && d.sharing == ownDaemon && len(p.shapes) > 1 && random.IntN(2) == 0 {

@@ -47,10 +47,18 @@ func repairing(d driver, s shape) func(*nodeRun, *rand.Rand) {
 	}
 }
 
+// writing does the harm, and waits until the checker has found something.
+func writing(d driver, s shape) func(*nodeRun, *rand.Rand) {
+	return func(r *nodeRun, random *rand.Rand) {
+		r.begin(random, plot{d, []shape{s}, killAll})
+		waitFor(rig.Patience, func() bool { return len(r.allFindings()) > 0 })
+	}
+}
+
 // These are in every remount.
 const (
-	guardFile = "hostmount/guard.go"
-	guardsEnd = "for _, l := range g.locks"
+	remountFile = "hostmount/remount.go"
+	remountsEnd = "return r.results, r.setAside"
 )
 
 var sabotages = map[string]sabotage{
@@ -59,7 +67,7 @@ var sabotages = map[string]sabotage{
 		faults: (*nodeRun).kill, rises: map[count]string{missedDeaths: "was not deleted"},
 	},
 	"repairs nothing": {
-		file: "hostmount/remount.go", before: "if err := canSwap()", code: `return nil, errors.New("no")`,
+		file: "hostmount/serve.go", before: "if err := canSwap()", code: `return result, fmt.Errorf("no")`,
 		faults: playing(fallback, plainDirect, killAll, shape{role: repairOnly}), rises: map[count]string{missedDeaths: "is broken under repair: fallback"},
 	},
 	"deletes an excluded pod": {
@@ -75,16 +83,26 @@ var sabotages = map[string]sabotage{
 		faults: (*nodeRun).killStaged, rises: map[count]string{leftoverTaints: "still tainted"},
 	},
 	"leaves a bare directory writable": {
-		file: "hostmount/seal.go", before: "err := unix.IoctlSetPointerInt(", code: "return nil",
+		file: "bare/disk.go", before: "err := unix.IoctlSetPointerInt(", code: "return nil",
 		faults: repairing(driver{name: rig.Direct, quirks: "slow-calls", delay: 3 * time.Second}, shape{role: repairOnly, crashes: true}),
 		rises:  map[count]string{diskWrites: "/mount"}, sticks: true,
 	},
+	"guards no target": {
+		file: "guard/pass.go", before: `return p.evidence.of(t.volume).ID != ""`, code: "return false",
+		faults: writing(driver{name: rig.Direct, quirks: "unit-unmounts"}, shape{role: repairOnly, crashes: true}),
+		rises:  map[count]string{diskWrites: "/mount"}, sticks: true,
+	},
+	"leaves a bind of the bare staging directory": {
+		file: "guard/pass.go", before: "if !p.worked(t.Path, bare.Unbind(bind))", code: "return false",
+		faults: writing(driver{name: rig.Staged, sharing: staged, stagesNothingAtFirst: true}, shape{}),
+		rises:  map[count]string{diskWrites: "/globalmount"}, sticks: true,
+	},
 	"calls a spared pod repaired": {
-		file: "heal/incident.go", before: "h.Reporter.Spared(", code: `h.end(in, report.RepairedInPlace, p.Now, "done")`,
+		file: "incident/incident.go", before: "t.reporter.Spared(", code: `t.end(in, report.RepairedInPlace, s.Now, "done")`,
 		faults: playing(never, plainDirect, killAll, shape{role: excluded}), rises: map[count]string{falseOutcomes: "FuseRepairedInPlace"},
 	},
 	"calls a pod healed with no replacement": {
-		file: "heal/outcome.go", before: "s.unmounted = false", code: `h.end(in, report.Healed, p.Now, "done")`,
+		file: "incident/replacement.go", before: "next.unmounted, next.overdue = false", code: `t.end(in, report.Healed, s.Now, "done")`,
 		faults: func(r *nodeRun, _ *rand.Rand) {
 			pod := r.Pod()
 			daemon := r.serve(pod)
@@ -95,11 +113,11 @@ var sabotages = map[string]sabotage{
 		rises: map[count]string{falseOutcomes: "FuseHealed"},
 	},
 	"spares in silence": {
-		file: "heal/incident.go", before: "h.Reporter.Spared(", code: "return",
+		file: "incident/incident.go", before: "t.reporter.Spared(", code: "return",
 		faults: playing(never, plainDirect, killAll, shape{role: excluded}), rises: map[count]string{untoldPods: "is broken"},
 	},
 	"detaches a neighbour's mount": {
-		file: guardFile, before: guardsEnd, code: "for _, u := range g.dir.CSIUses() { if u.Volume == g.volume && !g.wasEmptied(u.Path) { _ = unix.Unmount(u.Path, unix.MNT_DETACH) } }",
+		file: remountFile, before: remountsEnd, code: "for _, u := range dir.CSIUses() { if u.Volume == r.Volume && u.Pod != r.Targets[0].Pod { switchboard.Detach(u.Path) } }",
 		faults: playing(first, plainDirect, killFirst, shape{}, shape{role: excluded}), rises: map[count]string{detachedMounts: "has lost"},
 	},
 	"drops restrictions": {
@@ -111,15 +129,15 @@ var sabotages = map[string]sabotage{
 		faults: playing(first, plainDirect, killAll, shape{subPath: true}), rises: map[count]string{gainedRights: "has the volume's /, and had /sub"},
 	},
 	"leaves a mount": {
-		file: guardFile, before: guardsEnd, code: `p := g.targets[0].Path + "2"; _, _ = unix.Mkdir(p, 0), unix.Mount("none", p, "tmpfs", 0, "")`,
+		file: remountFile, before: remountsEnd, code: `switchboard.Mount("none", dir.TargetPath(r.Targets[0].Pod, r.Targets[0].Name)+"2", "tmpfs")`,
 		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedMounts: "tmpfs is left"},
 	},
 	"keeps a daemon alive": {
-		file: guardFile, before: guardsEnd, code: `p := string(g.dir) + "/kept"; _, _ = unix.Mkdir(p, 0), unix.Mount(g.targets[0].Path, p, "", unix.MS_BIND, "")`,
+		file: remountFile, before: remountsEnd, code: `switchboard.Mount(dir.TargetPath(r.Targets[0].Pod, r.Targets[0].Name), string(dir)+"/kept", "")`,
 		faults: playing(first, plainDirect, killAll, shape{}), rises: map[count]string{leakedDaemons: "still serves"},
 	},
 	"lifts no seal": {
-		file: "hostmount/unseal.go", before: "directory, sealed := u.sealed(path)", code: "return nil",
+		file: "bare/disk.go", before: "if directory, err := d.Inspect(path); !directory.Sealed", code: "return nil",
 		faults: repairing(plainDirect, shape{}), rises: map[count]string{immutableDirectories: "/mount"}, sticks: true,
 	},
 	"leaks at each death": {
@@ -141,6 +159,12 @@ import ("fmt"; "os"; "path/filepath"; "runtime"; "syscall"; "time")
 var self, _ = os.Executable()
 
 func Broken(name string) bool { return filepath.Base(self) == name }
+
+func Detach(path string) { _ = syscall.Unmount(path, syscall.MNT_DETACH) }
+
+func Mount(from, to, kind string) {
+	_, _ = syscall.Mkdir(to, 0), syscall.Mount(from, to, kind, map[string]uintptr{"": syscall.MS_BIND}[kind], "")
+}
 
 func Leak() {
 	_, _ = syscall.Dup(2)

@@ -3,6 +3,7 @@ package soak
 import (
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -95,6 +96,11 @@ func (s *story) killDaemons() {
 	}
 	if len(daemons) == 0 {
 		s.t.Errorf("%v has no daemon to kill", s)
+	}
+	if s.driver.stagesNothingAtFirst {
+		stagesNothing := s.host.shared + "/" + s.volume + "/.stage-nothing"
+		rig.Write(s.t, stagesNothing, "")
+		time.AfterFunc(3*time.Second, func() { _ = os.Remove(stagesNothing) })
 	}
 	for _, d := range daemons {
 		kill(d.pid)

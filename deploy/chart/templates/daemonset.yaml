@@ -52,13 +52,14 @@ spec:
             - --triggers={{ join "," .Values.triggers | default "none" }}
             - --scan-interval={{ .Values.scanInterval }}
             - --log-level={{ .Values.logLevel | default "info" }}
-          # Settings that an earlier image does not know are variables: it would refuse a flag.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_UID, valueFrom: {fieldRef: {fieldPath: metadata.uid}}}
             - {name: FUSEWATCH_KUBELET_DIR, value: {{ .Values.kubeletDir | quote }}}
             - {name: FUSEWATCH_CONFIG, value: /etc/fusewatch/config.yaml}
+            {{- if not (include "fusewatch.leasesUnsafe" .) }}
             - {name: FUSEWATCH_DAEMONSET, value: {{ .Release.Namespace }}/{{ include "fusewatch.name" . }}}
+            {{- end }}
             - {name: FUSEWATCH_STATUS_ADDRESS, value: "127.0.0.1:9868"}
           ports:
             - {name: metrics, containerPort: 9867}

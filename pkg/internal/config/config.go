@@ -2,12 +2,12 @@
 package config
 
 import (
-	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
@@ -41,20 +41,12 @@ type Config struct {
 	Restage         bool
 	ClearDeadMounts bool
 	SpareLocalData  bool
-	Drivers         Filter
-	Namespaces      Filter
+	Drivers         fault.Filter
+	Namespaces      fault.Filter
 	PodSelector     labels.Selector
 	OwnerKinds      []schema.GroupKind
 	HostPaths       []string // clean and absolute
 	DriverSettings  profile.Table
-}
-
-// Filter passes the names in Include, or all if that is empty, except those in Exclude.
-type Filter struct{ Include, Exclude []string }
-
-// Passes reports whether a name is to be acted on.
-func (f Filter) Passes(name string) bool {
-	return (len(f.Include) == 0 || slices.Contains(f.Include, name)) && !slices.Contains(f.Exclude, name)
 }
 
 // JobKind is the one owner kind that must also tolerate disruptions.

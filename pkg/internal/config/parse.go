@@ -16,6 +16,8 @@ import (
 	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/validation"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
 // Parse reads a configuration. Its errors name the line and the key.
@@ -181,7 +183,7 @@ func duration(to *time.Duration, least time.Duration) func(value) error {
 	}
 }
 
-func filter(to *Filter, check func(string) []string) func(value) error {
+func filter(to *fault.Filter, check func(string) []string) func(value) error {
 	names := func(list *[]string) func(value) error {
 		return func(v value) error {
 			return v.items(func(item value) error {

@@ -50,8 +50,8 @@ func (o *owner) abort(c *conn) error {
 // releaseUnmounted ends each hung connection that nothing but a probe keeps alive. The kernel would have
 // done so at its last unmount, which lets the daemon exit. A request that the daemon has read cannot be withdrawn.
 func (o *owner) releaseUnmounted() {
-	if o.opts.Everything {
-		return // check only looks, and probes mounts that have nothing to do with pods
+	if !o.questions.Load().MayAbort {
+		return
 	}
 	unmounted := func(c *conn) bool {
 		return c.state == fault.Hung && c.probing && c.end == nil && c.site == nil && len(c.host) == 0
@@ -65,11 +65,12 @@ func (o *owner) releaseUnmounted() {
 			continue
 		}
 		c.release.running = true
+		points := c.mountPoints()
 		o.tasks.Go(func() {
-			free := o.helper.OnlyProbesHold(o.ctx, c.device)
+			free := o.helper.OnlyProbesHold(o.ctx, c.device, points)
 			o.post(func() {
 				c.release = release{tries: c.release.tries + 1, retryAt: time.Now().Add(wake.Doubled(firstRelease, lastRelease, c.release.tries))}
-				if o.unpublished = true; free && unmounted(c) && o.abort(c) == nil {
+				if o.unpublished = true; free && unmounted(c) && o.questions.Load().MayAbort && o.abort(c) == nil {
 					o.opts.Log.Info("ended a hung connection that was mounted nowhere, and that only a probe kept alive", "device", c.device.String())
 				}
 			})

@@ -21,9 +21,7 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 		Surveyed: r.view.started,
 	}
 	for volume, b := range r.stagings.broken {
-		if b.settling {
-			s.StagingsPending = true
-		} else {
+		if !b.settling {
 			s.Stagings[volume] = b.Staging
 		}
 	}
@@ -44,17 +42,12 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 			s.BarePoints = append(s.BarePoints, point)
 		}
 	}
-	for _, use := range r.layout.bareUses {
-		s.Faults = append(s.Faults, r.missing(use, fault.OnHost))
-	}
+	r.addPlainDirectories(s)
 	s.Faults = append(s.Faults, r.view.census.bare...)
 	for beneath, uses := range r.layout.overlays {
 		if c := r.conns[beneath.Device]; c != nil && c.end != nil {
 			s.Overlays = append(s.Overlays, fault.Overlay{Condition: r.death(c), Uses: uses})
 		}
-	}
-	for _, use := range r.view.plain {
-		s.Faults = append(s.Faults, r.missing(use, fault.InContainer))
 	}
 	for _, use := range r.view.vacated {
 		if !r.layout.occupied(use.Path) {
@@ -78,7 +71,6 @@ func (r *records) markUnsettled(s *fault.Snapshot) {
 		}
 		unprobed := c.state == fault.Healthy || c.state == fault.Unprobed
 		if c.end != nil && c.end.mayBeStaged && c.site != nil && (unprobed || r.outdated(c)) {
-			s.StagingsPending = true
 			for _, use := range c.site.uses {
 				unsettled[use.Pod] = true
 			}
@@ -168,7 +160,7 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 		f.Nested = use.Nested || use.Kind == fault.SubPath && c.liesInVolumeOf(use.Pod)
 		// A plug on a staging directory propagates to the binds of that directory, where a container may have written already.
 		if target := r.layout.targets[use.Path]; target.Plug && target.Covers {
-			f.State = fault.Missing
+			f.State, f.Directory = fault.Missing, r.stagings.dir.StagingPath(use.Volume)
 		}
 		s.Faults = append(s.Faults, f)
 	}
@@ -179,7 +171,7 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 		return
 	}
 	for _, use := range without(connection.Uses, c.links) {
-		s.Leftovers = append(s.Leftovers, fault.Leftover{Kind: fault.DeadMount, Pod: use.Pod, Path: use.Path, Device: c.device, Volume: use.Volume})
+		s.Leftovers = append(s.Leftovers, fault.Leftover{Kind: fault.DeadMount, Pod: use.Pod, Path: use.Path, Device: c.device, Volume: use.Volume, Plug: r.condition(c).Plug})
 	}
 	if c.site != nil && !r.outdated(c) {
 		s.Leftovers = append(s.Leftovers, c.site.strays...)
@@ -189,7 +181,7 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 func (r *records) addSighting(s *fault.Snapshot, c *conn, condition fault.Condition, seen sighting) {
 	f := fault.Fault{
 		Use: c.volumeOf(seen.pod), Condition: condition,
-		Where: fault.InContainer, KubeletMade: c.kubeletMade, Placing: seen.placing, HostPoints: slices.Sorted(maps.Keys(c.hostPoints)),
+		Where: fault.InContainer, KubeletMade: c.kubeletMade, Placing: seen.placing, Kept: seen.kept, HostPoints: slices.Sorted(maps.Keys(c.hostPoints)),
 	}
 	f.Pod, f.Path, f.Nested = seen.pod, seen.path, c.liesInVolumeOf(seen.pod)
 	if !r.outdated(c) {
@@ -199,14 +191,6 @@ func (r *records) addSighting(s *fault.Snapshot, c *conn, condition fault.Condit
 		}
 	}
 	s.Faults = append(s.Faults, f)
-}
-
-func (r *records) missing(use fault.Use, where fault.Where) fault.Fault {
-	var detail string
-	if !knownToServeFUSE(use.Volume.Driver, r.stagings.profiles(), r.stagings.tracker) {
-		detail = "the agent has seen no FUSE mount of this driver"
-	}
-	return fault.Fault{Use: use, Condition: fault.Condition{State: fault.Missing, Detail: detail}, Where: where, Supply: r.supplyOf(use.Volume), KubeletMade: true}
 }
 
 // supplyOf relies on suspectStagings having looked at every volume of every dead connection.

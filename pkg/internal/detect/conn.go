@@ -43,6 +43,9 @@ type history struct {
 	kubeletMade, wasStaged bool
 	former                 []fault.Use
 	lastMounted            time.Time
+	// had has the pods whose containers have had the connection, until none of their processes is found to keep it.
+	had         map[fault.PodUID]sighting
+	lastStaging string
 	// wasPlug outlasts a plug's mounts on the host, since a container can keep the connection.
 	wasPlug bool
 	// hostPoints has each mount point that it has had on the host, with the folder beneath that.

@@ -3,7 +3,6 @@ package detect
 import (
 	"maps"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -22,6 +21,8 @@ type sighting struct {
 	ours bool
 	// starting is as in kubelet.View. Such a sighting is no use of the mount, but a reason to look again.
 	starting bool
+	// kept is set if the container no longer has the mount, and a process does.
+	kept fault.Kept
 }
 
 // census is what containers have of the connections that are followed though they are up. It lasts until the next reading.
@@ -34,16 +35,17 @@ type census struct {
 	anyStarting bool
 }
 
-func (w *viewer) readContainers(v *view, in interest) {
+func (w *viewer) readContainers(v *view, l *layout, in interest) {
 	v.containersRead, v.running, v.receipts = time.Now(), map[fault.PodUID]bool{}, map[kubelet.Receipt]bool{}
 	w.census = census{read: v.containersRead, holders: map[uint64][]sighting{}, mountPoints: map[fault.PodUID][]string{}}
 	found := map[fault.Device][]sighting{}
-	wanted := func(fuse bool, _ string) bool { return fuse || len(w.vacated)+len(w.rebound)+len(in.points) > 0 }
+	targets := w.fuseTargets(l)
 	w.dir.Views(func(container kubelet.View) {
 		pod, ours := container.Pod, w.dir.HasPod(container.Pod)
 		v.running[pod] = true
 		w.census.anyStarting = w.census.anyStarting || ours && container.Starting
 		image, _ := container.Table.Containing("/")
+		wanted := func(fuse bool, _ string) bool { return fuse || len(targets[pod])+len(in.points) > 0 }
 		for m := range container.Table.Visible(wanted) {
 			// A pod that mounts kubelet's directory sees every volume, and so does one that is starting. None of them is its own.
 			kubelets := w.dir.Contains(m.Path)
@@ -51,11 +53,13 @@ func (w *viewer) readContainers(v *view, in interest) {
 				continue
 			}
 			if in.looksFor(m.Device) && !kubelets {
-				found[m.Device] = append(found[m.Device], sighting{pod, m.Path, placingOf(m, image), m.On, ours, container.Starting})
+				found[m.Device] = append(found[m.Device], sighting{
+					pod: pod, path: m.Path, placing: placingOf(m, image), hides: m.On, ours: ours, starting: container.Starting,
+				})
 				v.receipts[container.Receipt] = true
 			}
-			if use, ok := w.bareTarget(pod, m); ok && !slices.Contains(v.plain, use) {
-				v.plain = append(v.plain, use)
+			if p, ok := w.plainDirectory(targets[pod], m); ok && !kubelets && !slices.Contains(v.plain, p) {
+				v.plain = append(v.plain, p)
 			}
 			if point, ok := bareMountPoint(m, in.points); ok && ours && !container.Starting {
 				w.census.bare = append(w.census.bare, fault.Fault{
@@ -69,7 +73,6 @@ func (w *viewer) readContainers(v *view, in interest) {
 			w.census.mountPoints[pod] = append(w.census.mountPoints[pod], container.Table.Paths()...)
 		}
 	})
-	w.rebound = slices.DeleteFunc(w.rebound, func(use fault.Use) bool { return !slices.Contains(v.plain, use) })
 	sighted := map[fault.PodUID]bool{}
 	attribute := func(to map[uint64][]sighting, conns map[fault.Device]listed) {
 		for device, l := range conns {
@@ -95,21 +98,6 @@ func placingOf(m, image mounts.Mount) fault.Placing {
 	default:
 		return fault.InAnother
 	}
-}
-
-// bareTarget returns the volume whose plain directory a container's mount is, though the host's table does not show that.
-func (w *viewer) bareTarget(pod fault.PodUID, m mounts.Mount) (fault.Use, bool) {
-	for _, use := range w.rebound {
-		if use.Pod == pod && !m.IsFUSE() && strings.Contains(m.Root, "/"+use.Volume.FolderName()+"/globalmount") {
-			return use, true
-		}
-	}
-	_, below, inFolder := strings.Cut(m.Root, "/"+string(pod)+"/volumes/")
-	if !inFolder || m.IsFUSE() {
-		return fault.Use{}, false
-	}
-	use, vacated := w.vacated[string(w.dir)+"/pods/"+string(pod)+"/volumes/"+below]
-	return use, vacated
 }
 
 // bareMountPoint returns the host's mount point if a container's mount is of the plain folder beneath that.

@@ -34,7 +34,9 @@ type Options struct {
 	Everything bool
 	// Profiles returns the drivers' current profiles. It must not block.
 	Profiles func() profile.Table
-	Log      *slog.Logger
+	// Guarded returns what the guard has in hand, if there is one. It must not block.
+	Guarded func() fault.Guarded
+	Log     *slog.Logger
 }
 
 // Detector keeps a snapshot of the node's FUSE connections current.
@@ -47,7 +49,7 @@ type Detector struct {
 	health         atomic.Pointer[fault.Health]
 
 	changed, resurvey, recheck wake.Signal
-	findStagings               atomic.Pointer[foreignHold]
+	recollection               atomic.Pointer[fault.Recollection]
 	questions                  atomic.Pointer[fault.Questions]
 	aborts                     chan abortRequest
 }
@@ -67,6 +69,9 @@ func New(opts Options) (*Detector, error) {
 			watch.Close()
 			return nil, err
 		}
+	}
+	if opts.Guarded == nil {
+		d.opts.Guarded = func() (none fault.Guarded) { return none }
 	}
 	d.questions.Store(&fault.Questions{})
 	health := &fault.Health{}
@@ -97,13 +102,14 @@ func (d *Detector) Resurvey() { d.resurvey.Raise() }
 // broken volumes, whose changes the kernel does not announce. It does not wait.
 func (d *Detector) Recheck() { d.recheck.Raise() }
 
-// FindStagings is Resurvey, and also takes the empty staging directories of some volumes for broken.
-// Another agent was seen to be restaging those, and no dead mount may be left to show it.
-// A staging that has begun since then is not what that agent was working on.
-func (d *Detector) FindStagings(of func(fault.Volume) bool, seen time.Time) {
-	d.findStagings.Store(&foreignHold{seen: seen, mayBeFor: of})
+// Recollect gives the next survey what an earlier agent knew. It does not wait.
+func (d *Detector) Recollect(earlier fault.Recollection) {
+	d.recollection.Store(&earlier)
 	d.Resurvey()
 }
+
+// Tables is the agent's own mount table.
+func (d *Detector) Tables() *mounts.Watch { return d.watch }
 
 // Ask replaces the questions. They must not be changed afterwards. It does not wait.
 func (d *Detector) Ask(q fault.Questions) {
@@ -144,10 +150,14 @@ func (d *Detector) Run(ctx context.Context) error {
 	o.helper.Close()
 	o.records.stagings.attempts.Close()
 	s.close()
+	return err
+}
+
+// Close is for when Run has returned, and nothing uses Tables any more.
+func (d *Detector) Close() {
 	if d.watch.Close(); d.hostWatch != nil {
 		d.hostWatch.Close()
 	}
-	return err
 }
 
 // inboxSize lets a scan's probes hand in their results without waiting for each other.

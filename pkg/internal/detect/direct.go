@@ -76,5 +76,5 @@ func (r *records) doubtServedDirectly() {
 // usesStagingPath reports whether something is mounted on a volume's staging directory, or a pod has that directory.
 func (r *records) usesStagingPath(volume fault.Volume) bool {
 	_, mounted := r.layout.stagings[r.stagings.dir.StagingFolder(volume)]
-	return mounted || slices.ContainsFunc(r.layout.bareUses, func(use fault.Use) bool { return use.Volume == volume })
+	return mounted || slices.ContainsFunc(r.bareBinds(), func(use fault.Use) bool { return use.Volume == volume })
 }

@@ -1,6 +1,7 @@
 package detect
 
 import (
+	"slices"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
@@ -46,9 +47,16 @@ func (r *records) learnFromArrivals(c *conn, arrived []fault.Use, wasDead bool, 
 	}
 }
 
-// heldByAnother is evidence at second hand: the agent that holds the node for a volume may have seen its profile fail.
-func (r *records) heldByAnother(volume fault.Volume) bool {
-	return r.view.restaged != nil && r.view.restaged.mayBeFor(volume) && !r.stagings.profileOf(volume.Driver).KeepsMount()
+// bareBinds are the targets that were published from a bare staging directory, whether or not the guard has plugged them yet.
+func (r *records) bareBinds() []fault.Use {
+	return slices.Concat(r.layout.bareUses, r.view.guarded.BareBinds)
+}
+
+func (r *records) learnFromBareBinds() {
+	for _, use := range r.bareBinds() {
+		r.stagings.handedOn[use.Volume.Driver] = fault.Bare
+	}
+	r.doubtServedDirectly()
 }
 
 // doubtProfiles takes up the volumes that a driver should have restored for a new pod, and has not.

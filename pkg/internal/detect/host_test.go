@@ -57,8 +57,8 @@ func TestADeadStagingMountGetsTimeToBeUnmountedIfItsDriverRestoresAMissingOne(t 
 				n.kill(40)
 				time.Sleep(supervisorTime - time.Millisecond)
 				n.want("a dead host")
-				if s := n.snapshot(); len(s.Stagings) > 0 || !s.StagingsPending {
-					t.Errorf("the stagings are %v, and pending is %v", s.Stagings, s.StagingsPending)
+				if s := n.snapshot(); len(s.Stagings) > 0 {
+					t.Errorf("the stagings are %v", s.Stagings)
 				}
 				if unmounted {
 					n.mount(fuse(40, a))

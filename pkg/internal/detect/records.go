@@ -32,6 +32,7 @@ type records struct {
 	// linkedTo has where a volume's links lead, unless that is its staging path. It is nil for no FUSE mount.
 	linkedTo   map[fault.Volume][]*conn
 	usedPoints map[mounts.Folder]string
+	plainSince map[plain]time.Time
 }
 
 func newRecords(dir kubelet.Dir, tracker *drivers.Tracker, profiles func() profile.Table) *records {
@@ -73,7 +74,7 @@ func (r *records) tablesRead(t tables) (newMount bool) {
 	for device, l := range t.listed {
 		c := r.conns[device]
 		if c == nil {
-			c = &conn{listed: l}
+			c = &conn{listed: l, history: history{had: map[fault.PodUID]sighting{}}}
 			r.conns[device] = c
 		}
 		site, host := t.layout.sites[device], t.host[device]
@@ -87,10 +88,7 @@ func (r *records) tablesRead(t tables) (newMount bool) {
 		wasDead := c.state == fault.Dead && c.end != nil && before.version >= c.end.tableVersion
 		r.learnFromArrivals(c, r.moveTo(c, site), wasDead, witnessed)
 	}
-	for _, use := range t.layout.bareUses {
-		r.stagings.handedOn[use.Volume.Driver] = fault.Bare
-	}
-	r.doubtServedDirectly()
+	r.learnFromBareBinds()
 	r.resolveLinks()
 	for _, c := range r.conns {
 		if c.state != fault.Dead || r.outdated(c) {
@@ -176,7 +174,9 @@ func (r *records) probed(c *conn, p probed) bool {
 func (r *records) viewed(v view) {
 	r.view = v
 	r.resolveLinks()
+	r.learnFromBareBinds()
 	for _, c := range r.conns {
+		r.noteSightings(c)
 		switch {
 		case c.state == fault.Dead, c.site != nil:
 		case len(v.sightings[c.id]) > 0:
@@ -188,15 +188,6 @@ func (r *records) viewed(v view) {
 		r.suspectStagings(c)
 	}
 	r.doubtProfiles()
-	defer func() { r.view.restaged = nil }() // it holds for this survey alone
-	for volume, b := range r.stagings.broken {
-		b.Unrestored = b.Unrestored || r.heldByAnother(volume)
-	}
-	for _, volume := range v.emptyStagings {
-		// The connection has gone without a trace, before this agent could see it.
-		dead := fault.Condition{State: fault.Dead, Cause: fault.Cause{Kind: fault.Unexplained}, Trigger: fault.Scan, Began: v.started, Noticed: v.started}
-		r.suspect(volume, dead, v.restaged.seen, nil)
-	}
 }
 
 // outdated reports whether mounts may have changed between the last reading of the table and a connection's death.

@@ -261,33 +261,6 @@ func TestABindThatIsFirstSeenAfterItsConnectionHasEndedMayBeStaged(t *testing.T)
 	n.want("a dead host bare")
 }
 
-func TestTheStagingsArePendingFromAConnectionsEndUntilItIsJudged(t *testing.T) {
-	for name, mountsOf := range map[string]func(*node) []mounted{
-		"a pod has it":      func(n *node) []mounted { return []mounted{fuse(40, n.staging()), fuse(40, n.target("a"))} },
-		"it is only staged": func(n *node) []mounted { return []mounted{fuse(40, n.staging())} },
-	} {
-		t.Run(name, func(t *testing.T) {
-			n := newNode(t)
-			want := func(when string, pending bool, stagings int) {
-				t.Helper()
-				if s := n.snapshot(); s.StagingsPending != pending || len(s.Stagings) != stagings {
-					t.Errorf("%s, pending is %v with %d stagings", when, s.StagingsPending, len(s.Stagings))
-				}
-			}
-			table := mountsOf(n)
-			n.mount(table...)
-			want("while it is up", false, 0)
-			n.ended(n.conns[40], fault.Scan, time.Now())
-			want("before the probe", true, 0)
-			n.version++
-			n.probe(40, probe.Failed)
-			want("while the mount table is out of date", true, 0)
-			n.mount(table...)
-			want("after the next survey", false, 1)
-		})
-	}
-}
-
 func TestADeadMountThatOnlyAContainerHas(t *testing.T) {
 	n := newNode(t)
 	n.staging()
@@ -301,7 +274,7 @@ func TestADeadMountThatOnlyAContainerHas(t *testing.T) {
 	if supply := n.snapshot().Containers.Supplies[volume]; supply != fault.Bare {
 		t.Errorf("the supply is %q", supply)
 	}
-	n.viewed(view{sightings: map[uint64][]sighting{c.id: nil}})
+	n.viewed(view{searched: n.interest().had, sightings: map[uint64][]sighting{c.id: nil}})
 	if n.want(); len(n.interest().ended) > 0 {
 		t.Error("containers are still searched for a connection that none has")
 	}

@@ -69,13 +69,12 @@ func (r *records) suspectStagings(c *conn) {
 		}
 	}
 	for volume, paths := range targets {
-		dead := r.condition(c)
-		r.suspect(volume, dead, dead.Noticed, paths)
+		r.suspect(volume, r.condition(c), paths)
 	}
 }
 
-// suspect starts following a volume if its staging is broken. evidence is when the death, or another agent's taint, was seen.
-func (r *records) suspect(volume fault.Volume, dead fault.Condition, evidence time.Time, targets []string) {
+// suspect starts following a volume if its staging is broken.
+func (r *records) suspect(volume fault.Volume, dead fault.Condition, targets []string) {
 	s := &r.stagings
 	if s.broken[volume] != nil || volume.Handle == "" || !s.tracker.Stages(volume.Driver) && !s.profileOf(volume.Driver).KeepsMount() {
 		return
@@ -83,10 +82,10 @@ func (r *records) suspect(volume fault.Volume, dead fault.Condition, evidence ti
 	id, _ := s.dir.Staged(volume)
 	// Every staging directory is empty until its driver has mounted it. If the survey was late, the
 	// pods that it shows have gone, and kubelet has begun the next staging. That one is not bare.
-	if id.BeganAfter(evidence) && !r.usesStagingPath(volume) && !slices.ContainsFunc(targets, isOnRecord) {
+	if id.BeganAfter(dead.Noticed) && !r.usesStagingPath(volume) && !slices.ContainsFunc(targets, isOnRecord) {
 		id = fault.StagingID{} // the broken one has ended, but a driver may still keep its dead mount
 	}
-	r.follow(fault.Staging{Volume: volume, ID: id, Condition: dead, Unrestored: r.heldByAnother(volume)})
+	r.follow(fault.Staging{Volume: volume, ID: id, Condition: dead})
 }
 
 func isOnRecord(target string) bool { return !kubelet.TornDown(filepath.Dir(target)) }

@@ -48,7 +48,7 @@ func newSurveyor(o *owner) *surveyor {
 	s := &surveyor{
 		owner: o, listed: map[fault.Device]listed{}, layout: &layout{}, censusSoon: time.NewTimer(censusPause),
 		mountsChanged: time.Now(), // a container may be starting
-		viewer:        viewer{dir: o.opts.KubeletDir, tracker: o.tracker, profiles: o.opts.Profiles, seesContainers: o.seesContainers, vacated: map[string]fault.Use{}},
+		viewer:        viewer{dir: o.opts.KubeletDir, helper: o.helper, tracker: o.tracker, profiles: o.opts.Profiles, seesContainers: o.seesContainers, vacated: map[string]fault.Use{}},
 	}
 	s.censusSoon.Stop()
 	return s
@@ -103,14 +103,8 @@ func (s *surveyor) close() {
 	}
 }
 
-func (s *surveyor) survey(ctx context.Context, why occasion) (err error) {
+func (s *surveyor) survey(ctx context.Context, why occasion) error {
 	o, started := s.owner, time.Now()
-	findStagings := o.findStagings.Swap(nil)
-	defer func() {
-		if err != nil {
-			o.findStagings.CompareAndSwap(nil, findStagings) // the next survey counts as the answer
-		}
-	}()
 	if err := s.openControl(); err != nil {
 		return err
 	}
@@ -128,9 +122,9 @@ func (s *surveyor) survey(ctx context.Context, why occasion) (err error) {
 	}
 	wanted.why, wanted.first = why, s.scans == 0
 	wanted.censusDue = o.seesContainers && s.censusDue(wanted)
-	wanted.restaged = findStagings
+	s.viewer.guarded = o.opts.Guarded()
 	if !s.standsStill(wanted) {
-		s.last = look{wanted, s.viewer.read(s.layout, wanted)}
+		s.last = look{wanted, s.viewer.read(ctx, s.layout, wanted)}
 	}
 	v := s.last.view
 	v.started = started
@@ -187,7 +181,7 @@ func (s *surveyor) readTables() (*tables, error) {
 	var own *mounts.Table
 	next := s.layout
 	if ownDue {
-		if own, err = mounts.Read(mounts.Self); err != nil {
+		if own, err = s.owner.watch.Table(); err != nil {
 			return nil, err
 		}
 		next = newLayout(own, s.owner.opts.KubeletDir, s.owner.opts.Everything, s.layout)
@@ -280,6 +274,9 @@ func (o *owner) tablesRead(changed *tables) interest {
 		}
 	}
 	o.sweep(fault.Scan)
+	if earlier := o.recollection.Swap(nil); earlier != nil {
+		o.records.recollect(earlier)
+	}
 	o.lookAtDrivers()
 	return o.records.interest()
 }

@@ -1,6 +1,8 @@
 package detect
 
 import (
+	"cmp"
+	"maps"
 	"slices"
 	"time"
 
@@ -39,6 +41,11 @@ func without(these, those []fault.Use) []fault.Use {
 // remember keeps uses that have left the host: a container may still have the mount, at whatever path.
 func (c *conn) remember(departed []fault.Use) {
 	c.former = append(c.former, without(departed, c.former)...)
+	for _, use := range departed {
+		if _, known := c.had[use.Pod]; !known {
+			c.had[use.Pod] = sighting{pod: use.Pod, ours: true}
+		}
+	}
 }
 
 // moveTo gives a connection its mounts of a new reading, and returns the uses that are new.
@@ -51,13 +58,27 @@ func (r *records) moveTo(c *conn, next *site) (arrived []fault.Use) {
 		after = *next
 	}
 	c.former = slices.DeleteFunc(c.former, func(use fault.Use) bool { return !r.stagings.dir.HasPod(use.Pod) })
+	maps.DeleteFunc(c.had, func(pod fault.PodUID, _ sighting) bool { return !r.stagings.dir.HasPod(pod) })
 	c.remember(without(before.uses, after.uses))
+	c.lastStaging = cmp.Or(after.stagingPath, c.lastStaging)
 	if len(after.mounts) > len(before.mounts) {
 		c.lastMounted = time.Now()
 	}
 	c.kubeletMade = c.kubeletMade || len(after.uses) > 0
 	c.wasPlug = c.wasPlug || c.isPlug()
 	return without(after.uses, before.uses)
+}
+
+// mountPoints lists where a connection has been mounted, apart from in pods that have gone.
+func (c *conn) mountPoints() []string {
+	points := slices.Collect(maps.Keys(c.hostPoints))
+	if c.lastStaging != "" {
+		points = append(points, c.lastStaging)
+	}
+	for _, use := range c.former {
+		points = append(points, use.Path)
+	}
+	return points
 }
 
 // volumeOf returns the one volume as which a pod has or had a connection. It is zero if there is none, or several.

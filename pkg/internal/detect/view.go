@@ -1,6 +1,7 @@
 package detect
 
 import (
+	"context"
 	"maps"
 	"path/filepath"
 	"slices"
@@ -10,6 +11,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 	"github.com/fusewatch/fusewatch/pkg/internal/profile"
 )
 
@@ -25,25 +27,23 @@ type view struct {
 	// receipts has the containers that have a mount which was looked for, or a bare mount point.
 	receipts map[kubelet.Receipt]bool
 
-	records       map[fault.PodUID][]fault.Use // kubelet's, of pods' CSI volumes; read only while something is broken
-	vacated       []fault.Use                  // FUSE volumes that are on record but not mounted
-	plain         []fault.Use                  // those of them whose bare directory a container has
-	emptyStagings []fault.Volume
-	restaged      *foreignHold // as in the survey's interest
-}
+	// searched has, by connection, the pods whose processes have been searched for it. anyKept is set if one keeps it.
+	searched map[uint64]map[fault.PodUID]sighting
+	anyKept  bool
 
-// foreignHold is another agent's taint.
-type foreignHold struct {
-	seen     time.Time
-	mayBeFor func(fault.Volume) bool
+	records map[fault.PodUID][]fault.Use // kubelet's, of pods' CSI volumes; read only while something is broken
+	vacated []fault.Use                  // FUSE volumes that are on record but not mounted
+	plain   []plain
+	guarded fault.Guarded
 }
 
 // interest says what a survey should look for.
 type interest struct {
-	why      occasion
-	first    bool
-	restaged *foreignHold // nil unless its volumes are to be looked for
-	ended    map[fault.Device]listed
+	why   occasion
+	first bool
+	// had is conn.had, by the ID of an ended connection.
+	had   map[uint64]map[fault.PodUID]sighting
+	ended map[fault.Device]listed
 	// followed has the connections whose users kubelet's mounts may not show: the host's own, and hung ones.
 	followed map[fault.Device]listed
 	points   map[mounts.Folder]string
@@ -65,14 +65,14 @@ func (in *interest) looksFor(device fault.Device) bool {
 func (r *records) interest() interest {
 	in := interest{
 		ended: map[fault.Device]listed{}, followed: map[fault.Device]listed{}, points: r.mountPoints(),
-		stagings: map[fault.Volume]bool{}, anyPlain: len(r.view.plain) > 0,
+		stagings: map[fault.Volume]bool{}, anyPlain: len(r.view.plain) > 0, had: map[uint64]map[fault.PodUID]sighting{},
 	}
 	for _, c := range r.conns {
 		sightings, lookedFor := r.view.sightings[c.id]
-		unused := lookedFor && c.site == nil && len(sightings)+len(c.links)+len(r.view.census.holders[c.id]) == 0
+		unused := lookedFor && c.site == nil && len(sightings)+len(c.had)+len(c.links)+len(r.view.census.holders[c.id]) == 0
 		switch {
 		case c.end != nil && !unused:
-			in.ended[c.device] = c.listed
+			in.ended[c.device], in.had[c.id] = c.listed, maps.Clone(c.had)
 			continue
 		case c.end != nil:
 			in.gone = append(in.gone, c.id)
@@ -96,8 +96,10 @@ type viewer struct {
 	tracker        *drivers.Tracker
 	seesContainers bool
 	vacated        map[string]fault.Use // by path
-	// rebound has the targets that were binds of a bare staging directory, for as long as a container has that.
-	rebound  []fault.Use
+	// rebound is set once a target has stopped being a plain directory, which a container may still have.
+	rebound  bool
+	guarded  fault.Guarded
+	helper   *probe.Helper
 	profiles func() profile.Table
 	census   census
 	links    []kubelet.Link
@@ -110,18 +112,14 @@ func (w *viewer) noteVacated(before, after *layout) {
 			w.vacated[path] = use
 		}
 	}
-	for _, use := range without(before.bareUses, after.bareUses) {
-		if !after.targets[use.Path].Plug {
-			w.rebound = append(w.rebound, use)
-		}
-	}
+	w.rebound = w.rebound || len(without(before.bareUses, after.bareUses)) > 0
 	for _, plug := range before.plugs {
 		w.vacated[plug.Path] = fault.Use{Pod: plug.Pod, Kind: fault.CSI, Name: filepath.Base(filepath.Dir(plug.Path)), Volume: plug.Volume, Path: plug.Path}
 	}
 }
 
-func (w *viewer) read(l *layout, in interest) view {
-	v := view{sightings: map[uint64][]sighting{}, restaged: in.restaged}
+func (w *viewer) read(ctx context.Context, l *layout, in interest) view {
+	v := view{sightings: map[uint64][]sighting{}, guarded: w.guarded}
 	for _, id := range in.gone {
 		v.sightings[id] = nil
 	}
@@ -133,29 +131,23 @@ func (w *viewer) read(l *layout, in interest) view {
 	maps.DeleteFunc(w.vacated, func(path string, _ fault.Use) bool {
 		return l.occupied(path) || w.isLink(path) || kubelet.TornDown(filepath.Dir(path))
 	})
-	if in.restaged != nil {
-		v.emptyStagings = w.findEmptyStagings(l, in)
-	}
-	for _, volume := range v.emptyStagings {
-		in.stagings[volume] = true
-	}
 	if in.first || len(in.stagings) > 0 {
 		w.readRecords(&v, l, in)
 	}
 	// Every pod that stops vacates its volumes for a moment, so a change alone is no reason to look for those.
-	vacancies := len(w.vacated) > 0 && (in.why != onChange || in.anyPlain)
+	vacancies := len(w.vacated) > 0 && in.why != onChange
+	mayBePlain := vacancies || in.anyPlain || w.rebound || len(w.guarded.Seals) > 0
 	requested := in.why == onRequest && len(l.plugs) > 0
-	if w.seesContainers && (len(in.ended)+len(w.rebound) > 0 || vacancies || requested || in.censusDue) {
-		w.readContainers(&v, in)
+	if w.seesContainers && (len(in.ended) > 0 || mayBePlain || requested || in.censusDue) {
+		w.readContainers(&v, l, in)
+		w.findKeepers(ctx, &v, in)
+		v.searched, w.rebound = in.had, false
 	} else if len(in.followed)+len(in.points) == 0 {
 		w.census = census{}
 	}
 	anySighted := slices.ContainsFunc(slices.Collect(maps.Values(v.sightings)), func(s []sighting) bool { return len(s) > 0 })
 	if anySighted && v.records == nil {
 		w.readRecords(&v, l, in)
-	}
-	if !w.seesContainers {
-		w.rebound = nil
 	}
 	v.vacated, v.census, v.links = slices.Collect(maps.Values(w.vacated)), w.census, w.links
 	return v
@@ -183,27 +175,4 @@ func byPod(uses []fault.Use) map[fault.PodUID][]fault.Use {
 		grouped[use.Pod] = append(grouped[use.Pod], use)
 	}
 	return grouped
-}
-
-// findEmptyStagings leaves out records from before a reboot, since kubelet no longer believes those volumes staged.
-func (w *viewer) findEmptyStagings(l *layout, in interest) (volumes []fault.Volume) {
-	skip := map[string]bool{}
-	for volume := range in.stagings {
-		skip[w.dir.StagingFolder(volume)] = true // reading the record would look like an attempt to unstage
-	}
-	// Some drivers advertise staging, and serve their pods from elsewhere.
-	for _, use := range w.dir.CSIUses() {
-		if target, mounted := l.targets[use.Path]; mounted && !target.Plug && !slices.Contains(l.bareUses, use) {
-			skip[w.dir.StagingFolder(use.Volume)] = true
-		}
-	}
-	for _, folder := range w.dir.StagingFolders(kubelet.Booted()) {
-		if _, mounted := l.stagings[folder]; mounted || skip[folder] {
-			continue
-		}
-		if volume, err := kubelet.ReadVolume(folder); err == nil && in.restaged.mayBeFor(volume) {
-			volumes = append(volumes, volume)
-		}
-	}
-	return volumes
 }

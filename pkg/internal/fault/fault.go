@@ -121,7 +121,7 @@ type Condition struct {
 	// Mended is when a driver last mounted a live connection where this dead one was.
 	Mended time.Time
 
-	// Plug is set if an agent made the connection, dead from the start, to cover a bare directory.
+	// Plug is set for an agent's plug or seal, which stands in for a mount that was gone. That is no death.
 	Plug bool
 	// Origin is where the host has a dead connection mounted outside the pods'
 	// folders, if anywhere. A driver may bind that mount into new pods.

@@ -1,9 +1,33 @@
 package fault
 
-import (
-	"errors"
-	"fmt"
-)
+import "errors"
+
+// Repair is one job's mount work: a remount, if one is needed, and then the swaps.
+type Repair struct {
+	Remount    *Remount
+	Reattaches []Reattach
+}
+
+// Repaired says what came of each step for each pod. A step that was not tried has no entry.
+type Repaired struct {
+	Remounted, Reattached map[PodUID]Failure
+	// SetAside has the directories that had files.
+	SetAside []MountChange
+}
+
+// Failure is an error that can pass through a pipe. It is zero for a success.
+type Failure struct {
+	Text     string
+	TryAgain bool
+}
+
+// FailureOf returns the failure for an error, which may be nil.
+func FailureOf(err error) Failure {
+	if err == nil {
+		return Failure{}
+	}
+	return Failure{err.Error(), errors.Is(err, ErrTryAgain)}
+}
 
 // Reattach asks for a pod's dead mounts to be swapped for live ones: in its containers, and kubelet's binds on the host.
 type Reattach struct {
@@ -13,10 +37,11 @@ type Reattach struct {
 	Propagating []Propagating
 }
 
-// Swap is a dead connection, and the path on the host at which a live one serves the same volume.
+// Swap is a dead connection, and where on the host a live one serves the same volume.
 type Swap struct {
-	Dead Device
-	Live string
+	Dead Device // zero for a seal
+	// Live is empty for the pod's target of the CSI volume Name, which a remount is yet to mount.
+	Live, Name string
 	// Within is a path on the host to which the swap is confined, if that is less than all of Live.
 	Within string
 }
@@ -28,37 +53,12 @@ type Propagating struct {
 	ToHost    bool
 }
 
-// Holder is a process that a swap cannot help.
-type Holder struct {
-	PID  int // on the node
-	Name string
-	How  Holding
-}
-
-// Holding is the way in which a process keeps a mount.
-type Holding string
-
-// The holdings.
-const (
-	OpenFile         Holding = "an open file"
-	WorkingDirectory Holding = "its working directory"
-	RootDirectory    Holding = "its root directory"
-	Mapping          Holding = "a mapped file"
-	UserNamespace    Holding = "a mount in a user namespace"
-)
-
-func (h Holder) String() string {
-	return fmt.Sprintf("process %q (PID %d on the node) has %s there", h.Name, h.PID, h.How)
-}
-
 // Remount asks a driver to mount a volume again, at kubelet's paths.
 type Remount struct {
 	Volume   Volume
 	Endpoint string
 	// Stage is set if the staging mount is broken, and publishing would not restore it.
 	Stage *Request
-	// AwaitedBy names a pod that kubelet may publish from the staging directory at any moment, taint or not.
-	AwaitedBy string
 	// Targets cannot be unpublished while the remount lasts, so kubelet cannot unstage the volume either.
 	Targets []Target
 }
@@ -96,11 +96,5 @@ const (
 	ReadOnlyMany     AccessMode = "ReadOnlyMany"
 )
 
-// Remounted says what came of each target that was tried: why it has no live mount, or nothing if it has one.
-type Remounted map[PodUID]string
-
 // ErrTryAgain marks a failure that says nothing about the next attempt, as when a plugin is restarting.
 var ErrTryAgain = errors.New("this may pass")
-
-// ErrUnanswered marks a remount that has ended without knowing what has become of a call.
-var ErrUnanswered = errors.New("the driver may still carry out the last call")

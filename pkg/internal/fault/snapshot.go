@@ -1,7 +1,6 @@
 package fault
 
 import (
-	"slices"
 	"time"
 )
 
@@ -10,10 +9,8 @@ type Snapshot struct {
 	Connections []*Connection
 	Faults      []Fault
 	// Stagings has each volume whose fault a new pod would inherit.
-	Stagings map[Volume]Staging
-	// StagingsPending is set for the moment in which a connection has ended, and Stagings may yet get a volume of it.
-	StagingsPending bool
-	Leftovers       []Leftover
+	Stagings  map[Volume]Staging
+	Leftovers []Leftover
 	// HostMounts has the state of each FUSE mount on the host that is not kubelet's, by path.
 	// One that no pod uses stays Unprobed until it is asked about.
 	HostMounts map[string]State
@@ -35,6 +32,16 @@ type Questions struct {
 	HostMounts map[string]bool
 	// Unmounted has the volumes for which a replacement has long been waiting, with the fault that it was to cure.
 	Unmounted map[Volume]Condition
+	// MayAbort allows the end of a hung connection that only a probe keeps alive.
+	MayAbort bool
+}
+
+// Recollection is what an earlier agent knew, and no mount table shows any more.
+type Recollection struct {
+	// Stagings were broken, and may have been cleared since.
+	Stagings []Staging
+	// Mounts have a Use and a Device. A process may keep each.
+	Mounts []Fault
 }
 
 // Overlay is a dead connection that a driver has repaired by mounting on top of its binds. Those
@@ -81,6 +88,10 @@ type Fault struct {
 	// KubeletMade is set if kubelet has had the connection mounted for a pod, now or earlier.
 	KubeletMade bool
 	Placing     Placing
+	Kept        Kept
+	// Directory is where on the host a pod's files are, if it has a plain directory. SetAside says that they are safe there.
+	Directory string
+	SetAside  bool
 	// HostPoints are where the host has been seen to have the connection mounted.
 	HostPoints []string
 	// The plan fills these in for a hostPath or local volume: what that names on the host, and the mount point in it.
@@ -89,16 +100,6 @@ type Fault struct {
 
 // Same reports whether two faults of one pod are of the same volume and connection, wherever each was found.
 func (f Fault) Same(other Fault) bool { return f.ID == other.ID && f.Name == other.Name }
-
-// NoNewConnection reports whether each of some faults is on the connection of an earlier one.
-func NoNewConnection(faults, earlier []Fault) bool {
-	for _, f := range faults {
-		if !slices.ContainsFunc(earlier, func(old Fault) bool { return old.ID == f.ID }) {
-			return false
-		}
-	}
-	return true
-}
 
 // Placing is what a mount in a container is mounted on.
 type Placing int
@@ -133,8 +134,7 @@ type Staging struct {
 	Supply Supply
 	// DriversOwn is set if the mount is the driver's and no staging mount. Path is then empty unless it is known.
 	DriversOwn bool
-	// Unrestored is set if the driver's profile is not believed for this volume: a new pod has waited
-	// in vain for its mount, or another agent has found it necessary to hold the node.
+	// Unrestored is set if the driver's profile is not believed for this volume: a new pod has waited in vain for its mount.
 	Unrestored bool
 	// Condition is that of the dead connection that is, or last was, mounted at Path.
 	Condition Condition
@@ -164,6 +164,7 @@ type Leftover struct {
 	Path   string
 	Device Device // of the mount, if there is one
 	Volume Volume // zero for a mount that kubelet did not make
+	Plug   bool   // the dead mount is the agent's own
 }
 
 // Containers is one reading of the running containers. They are read only while something is broken.
@@ -192,26 +193,4 @@ type Driver struct {
 	Started  time.Time // when its socket was made
 	Answered time.Time // when the last call that it answered was sent
 	Endpoint string    // its plugin's socket, if that is known and within the agent's reach
-}
-
-// MountAction is a change to the host's mounts.
-type MountAction string
-
-// The mount actions.
-const (
-	// Clear detaches a dead mount, or a plug on a pod's target.
-	Clear MountAction = "clear"
-	// PlugStaging puts a dead mount on a bare staging directory, so that a new pod fails to start.
-	PlugStaging MountAction = "plug-staging"
-	// PlugTarget puts an empty, read-only file system on a stopped pod's target, for the
-	// driver to unmount. A dead mount would not do for a driver that looks at the target first.
-	PlugTarget MountAction = "plug-target"
-)
-
-// MountChange is one mount action at one path.
-type MountChange struct {
-	Action  MountAction
-	Path    string
-	Device  Device    // for Clear: what must be mounted there
-	Staging StagingID // for PlugStaging: the staging that the path must still belong to, or zero for any
 }

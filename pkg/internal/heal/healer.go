@@ -1,148 +1,101 @@
-// Package heal carries out the policy's plan: one gate, one state machine, and
-// the follow-up of each pod to its outcome. Every write to a pod or a mount passes through it.
+// Package heal carries out the policy's plan. A loop plans and starts jobs, and each job is a function that blocks until its
+// work is done: replace, restage, tearDown, repair and abort. Every write to a pod or a mount, but the guard's, is in one of those.
 package heal
 
 import (
 	"context"
-	"log/slog"
+	"sync"
 	"time"
 
-	"k8s.io/client-go/rest"
-
-	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/incident"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
-	"github.com/fusewatch/fusewatch/pkg/internal/report"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-// Faults is the kernel side of the agent. None of its methods may block.
-type Faults interface {
-	Snapshot() *fault.Snapshot
-	Changed() <-chan struct{}
-	Resurvey()
-	Recheck()
-	FindStagings(of func(fault.Volume) bool, seen time.Time)
-	Ask(fault.Questions)
-}
-
-// Connections ends a connection, if it is still hung.
-type Connections interface {
-	Abort(ctx context.Context, id uint64) error
-}
-
-// Mounts changes the host's mounts, and reports whether there was anything to change.
-type Mounts interface {
-	Change(context.Context, fault.MountChange) (bool, error)
-}
-
-// Pods knows the node's pods. None of its methods may block.
-type Pods interface {
-	policy.Pods
-	Synced() bool
-	Trouble() policy.Trouble
-	Changed() <-chan struct{}
-}
-
-// Options is what a Healer works with.
-type Options struct {
-	Faults      Faults
-	Mounts      Mounts
-	Repairs     Repairs
-	Connections Connections
-	Pods        Pods
-	Config      *config.Source
-	Client      rest.Interface
-	Holder      *hold.Holder
-	Turns       *hold.Turns
-	Reporter    *report.Reporter
-	Log         *slog.Logger
-	Node        string
-	// Parallel is how many deletions may be under way at once.
-	Parallel int
-	// WholeNode is set if Pods knows every pod of the node, the healthy ones too. Following a deletion up needs that.
-	WholeNode bool
-	// Self is the agent's own pod, if it runs in one.
-	Self fault.PodUID
-}
-
-// Healer plans anew from the current state whenever anything changes. One
-// goroutine owns all of its fields and never waits for a request.
+// Healer plans anew whenever anything changes, and starts the plan's jobs that are not running.
 type Healer struct {
-	Options
-	requests requests
-	lookups  lookups
-	work     work
-	cases    cases
-	polls    polls
-	pass     pass
-	asked    chan chan<- []report.Finding
-}
-
-// work is what the state machine remembers from one pass to the next.
-type work struct {
-	restages     map[fault.Volume]*restage
-	teardowns    map[fault.PodUID]*teardown
-	removals     map[fault.PodUID]*removal
-	aborts       map[uint64]*abort
-	remounts     map[fault.Volume]*remount
-	repairs      map[fault.PodUID]*repair
-	gates        map[fault.PodUID]*readiness
-	lateUnstages map[fault.Volume]*lateUnstage
-	// helped has the pods for which a teardown has tried a clear or a plug.
-	helped  map[fault.PodUID]bool
-	seals   seals
-	breaker breaker
-	turn    turnRecord
-	// stopping is set once the agent is being uninstalled.
-	stopping bool
-}
-
-// pass is one round of planning and acting.
-type pass struct {
-	policy.Situation
-	plan  policy.Plan
-	taint hold.Status
-	turn  hold.Turn
-	// wantsTurn is set if work has come as far as the cluster's limit in the gate.
-	wantsTurn bool
-	// holdups says why pods that the plan would delete are not being deleted.
-	holdups map[fault.PodUID]policy.Verdict
-	wake    time.Time
+	*board
+	charged chan Charge
+	// acting is false while another agent has the node, and until this one has taken that agent's work over.
+	acting  bool
+	running map[jobKey]bool
+	jobs    sync.WaitGroup
+	polls   polls
+	// uninstalling pauses an agent that is stopping and will have no successor.
+	uninstalling bool
+	toldTaint    toldTaint
 }
 
 // New returns a healer, which does nothing until Run or Explain is called.
 func New(opts Options) *Healer {
-	return &Healer{
-		Options:  opts,
-		asked:    make(chan chan<- []report.Finding),
-		requests: requests{results: make(chan func(), opts.Parallel)},
-		work: work{
-			restages: map[fault.Volume]*restage{}, teardowns: map[fault.PodUID]*teardown{}, removals: map[fault.PodUID]*removal{},
-			aborts: map[uint64]*abort{}, remounts: map[fault.Volume]*remount{}, repairs: map[fault.PodUID]*repair{}, breaker: breaker{},
-			lateUnstages: map[fault.Volume]*lateUnstage{}, helped: map[fault.PodUID]bool{},
+	return &Healer{charged: make(chan Charge, 1), running: map[jobKey]bool{}, board: &board{
+		Options: opts, incidents: incident.NewTracker(opts.Reporter, opts.WholeNode), rounds: policy.Rounds{},
+		staged: map[fault.Volume]*stagedRecord{}, bared: map[fault.Volume]time.Time{}, obstacles: map[*obstacle]bool{},
+		planned: make(chan struct{}), replan: wake.New(), helpers: make(chan struct{}, maxHelpers), repairs: make(chan struct{}, maxRepairs),
+		removals: make(chan struct{}, opts.Parallel), gateWrites: make(chan struct{}, opts.Parallel),
+		scene: &incident.Scene{
+			Situation: policy.Situation{
+				Config: opts.Config.Current(), Snapshot: &fault.Snapshot{}, Pods: opts.Pods, Removals: map[fault.PodUID]*policy.Removal{},
+				Repairs: map[fault.PodUID]policy.RepairProgress{}, Remounting: map[fault.Volume]bool{},
+			},
+			Agenda: wake.NewAgenda(time.Now(), time.Time{}), Helped: map[fault.PodUID]error{},
 		},
-		cases: cases{incidents: map[fault.PodUID]*incident{}, counted: map[uint64]bool{}, unhealthy: map[fault.PodUID]time.Time{}},
-	}
+	}}
 }
 
-// Run heals until ctx ends. It then hands a hold over, or ends it, so
-// the faults, the pods and the holder must be kept running until it returns.
+// TakeCharge lets the healer act. Until then it only plans. It may be called once, from any goroutine.
+func (h *Healer) TakeCharge(charge Charge) { h.charged <- charge }
+
+// Run heals until ctx ends. It then hands its work over, or ends it, so all else must be kept running until it returns.
 func (h *Healer) Run(ctx context.Context) {
-	requests, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	defer cancel()
-	h.requests.ctx = requests
-	h.loop(ctx, func() bool { return false })
-	h.handOver(requests)
-	defer time.AfterFunc(drainTime, cancel).Stop()
-	h.requests.finish()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	requests, abandon := context.WithCancel(context.WithoutCancel(ctx))
+	defer abandon()
+	jobs, endJobs := context.WithCancelCause(requests)
+	h.requests = requests
+
+	h.loop(ctx, jobs, func() bool { return false })
+
+	h.windDownIfUninstalled(jobs)
+	endJobs(errShutdown)
+	defer time.AfterFunc(drainTime, abandon).Stop()
+	h.unlocked(h.jobs.Wait)
+	h.leave()
 }
 
 // loop makes passes until ctx ends, or until finished holds after one.
-func (h *Healer) loop(ctx context.Context, finished func() bool) {
+func (h *Healer) loop(ctx, jobs context.Context, finished func() bool) {
 	timer := time.NewTimer(0)
 	defer timer.Stop()
-	for {
+	for h.awaitChange(ctx, jobs, timer.C); ctx.Err() == nil; h.awaitChange(ctx, jobs, timer.C) {
+		// Half a list of pods could hide a user of a staged volume.
+		if !h.Pods.Synced() || h.Faults.Snapshot().Surveyed.IsZero() {
+			h.orderGuardBeforeSync()
+			timer.Reset(syncPoll)
+			continue
+		}
+		h.pass(jobs)
+		if finished() {
+			return
+		}
+		if timer.Stop(); !h.scene.Next.IsZero() {
+			timer.Reset(time.Until(h.scene.Next))
+		}
+		if len(h.removals) > h.Parallel/2 {
+			h.sleep(ctx, burstPause)
+		}
+	}
+}
+
+func (h *Healer) awaitChange(ctx, jobs context.Context, due <-chan time.Time) {
+	var learnt <-chan struct{}
+	if h.Guard != nil {
+		learnt = h.Guard.Learnt()
+	}
+	var charge *Charge
+	h.unlocked(func() {
 		select {
 		case <-ctx.Done():
 		case <-h.Faults.Changed():
@@ -150,124 +103,122 @@ func (h *Healer) loop(ctx context.Context, finished func() bool) {
 		case <-h.Config.Changed():
 			h.Faults.Resurvey() // a supply depends on its driver's profile
 		case <-h.Holder.Changed():
-		case <-h.Turns.Changed():
-		case <-timer.C:
-		case answer := <-h.asked:
-			answer <- h.findings()
-			continue
-		case result := <-h.requests.results:
-			h.requests.take(result)
+		case <-learnt:
+		case <-h.replan:
+		case <-due:
+		case given := <-h.charged:
+			charge = &given
 		}
-		if ctx.Err() != nil {
-			return
-		}
-		for len(h.requests.results) > 0 {
-			h.requests.take(<-h.requests.results)
-		}
-		// Half a list of pods could hide a user of a staged volume.
-		if !h.Pods.Synced() || h.Faults.Snapshot().Surveyed.IsZero() {
-			timer.Reset(syncPoll)
-			continue
-		}
-		h.makePlan()
-		h.act()
-		if finished() {
-			return
-		}
-		timer.Stop()
-		if !h.pass.wake.IsZero() {
-			timer.Reset(time.Until(h.pass.wake))
-		}
-		if h.requests.removing > h.Parallel/2 {
-			time.Sleep(burstPause)
-		}
+	})
+	if charge != nil {
+		h.succeed(jobs, *charge)
 	}
 }
 
-// makePlan begins a pass. It sends the look-ups that the plan lacks, and no write.
+// pass plans and acts once. The jobs start first, and the telling follows.
+func (h *Healer) pass(jobs context.Context) {
+	h.makePlan()
+	h.lookups.fetch(jobs, h)
+	if h.acting {
+		h.remember()
+		h.startJobs(jobs)
+		h.incidents.Tell(h.scene)
+		h.followUp()
+		h.tellTaint()
+		h.askQuestions()
+	}
+	h.orderGuard()
+	h.scheduleLooks()
+	for o := range h.obstacles {
+		if err := o.find(); err != nil {
+			o.end(err)
+		}
+	}
+	close(h.planned)
+	h.planned = make(chan struct{})
+}
+
 func (h *Healer) makePlan() {
-	last, now, cfg, taint := &h.pass, time.Now(), h.Config.Current(), h.Holder.Status()
-	situation := policy.Situation{
-		Now: now, Config: cfg, Snapshot: h.withRetained(h.Faults.Snapshot(), cfg, taint), Pods: h.Pods,
-		Claims: h.lookups.claims.answers, Jobs: h.lookups.jobs.answers,
-		Removed:  func(pod fault.PodUID) bool { return h.work.removals[pod] != nil },
-		Mounters: last.Mounters.Update(h.Pods.All(), now),
-	}
-	if h.WholeNode {
-		situation.Departed = h.departed(situation)
-	}
-	h.pass = pass{Situation: situation, taint: taint, holdups: map[fault.PodUID]policy.Verdict{}}
-	h.followForeignTaint()
-	h.pass.Progress = h.progress()
-	h.pass.Repairs, h.pass.Remounting = h.repairProgress()
-	h.pass.plan = h.pass.Plan()
-	h.lookUp()
-}
-
-// departed keeps what was known of pods that have been deleted by force, for as long as they leave something behind.
-func (h *Healer) departed(next policy.Situation) map[fault.PodUID]*policy.Pod {
-	departed := map[fault.PodUID]*policy.Pod{}
-	for _, leftover := range next.Snapshot.Leftovers {
-		key := leftover.Pod
-		switch {
-		case next.Pods.Get(key) != nil:
-		case h.pass.plan.Cases[key] != nil:
-			departed[key] = h.pass.plan.Cases[key].Pod
-		case h.work.teardowns[key] != nil:
-			departed[key] = h.work.teardowns[key].pod
+	scene, now := *h.scene, time.Now()
+	s := &scene.Situation
+	s.Now, s.Config, s.Snapshot, s.Uninstalling = now, h.Config.Current(), h.Faults.Snapshot(), h.uninstalling
+	s.Claims, s.Jobs, s.Mounters = h.lookups.claims.answers, h.lookups.jobs.answers, s.Mounters.Update(h.Pods.All(), now)
+	h.taint = h.Holder.Status()
+	s.Progress, s.Departed = h.progress(s.Snapshot), h.departed(s.Snapshot)
+	if h.acting {
+		s.Gate = &policy.Gate{
+			Rounds: h.rounds, Trials: h.lookups.trials.answers, Budget: h.taint.Budget,
+			Untainted: h.taint.Untainted, Node: h.taint.Trouble, Pods: h.Pods.Trouble(),
 		}
 	}
-	return departed
+	scene.Agenda, scene.Plan, scene.Tainted = wake.NewAgenda(now, s.Snapshot.Surveyed), s.Plan(), h.taint.On()
+	h.scene = &scene
 }
 
-// act carries the plan out. Deletions start first, and the telling follows.
-func (h *Healer) act() {
-	h.pass.turn = h.Turns.Turn()
-	h.repeatTrialsAfterWait()
-	admitted := h.admit()
-	h.advanceRestages(admitted)
-	h.advanceRemounts(admitted)
-	h.plugAfterLateUnstages()
-	h.steerTaint()
-	h.removePods(admitted)
-	h.reattachPods(admitted)
-	h.noteHoldups()
-	h.dropDoubts()
-	h.advanceTeardowns(admitted)
-	h.abortConnections(admitted)
-	h.liftSeals()
-	h.tell()
-	h.followUp()
-	h.keepGates()
-	h.awaitChanges()
-	h.askQuestions()
-}
-
-// verdictOn returns the plan's verdict, unless the gate or the API server holds the deletion up.
-func (p *pass) verdictOn(c *policy.Case) policy.Verdict {
-	if holdup, held := p.holdups[c.Pod.Key]; held {
-		return holdup
+// startJobs is the one way to a deletion, a taint, a change of mounts or an abort.
+func (h *Healer) startJobs(ctx context.Context) {
+	h.work = map[jobKey]policy.Work{}
+	start := func(key jobKey, w policy.Work, job func(context.Context, jobKey)) {
+		h.work[key] = w
+		h.start(ctx, key, job)
 	}
-	return c.Verdict
-}
-
-// Explain says what a newly started agent would do with each pod, and writes nothing. The pods must be synced.
-func (h *Healer) Explain(ctx context.Context) []policy.Case {
-	h.requests.ctx = ctx
-	for h.makePlan(); h.requests.inFlight > 0 && ctx.Err() == nil; h.makePlan() {
-		h.requests.finish()
-	}
-	h.requests.finish()
-	for _, w := range h.pass.plan.Work {
-		if h.paused() {
-			h.pass.holdUp(w, h.pauseVerdict(w.Kind))
+	for _, w := range h.scene.Plan.Work {
+		switch w.Kind {
+		case policy.Replace:
+			for i, c := range w.Cases {
+				start(jobKey{kind: w.Kind, pod: c.Pod.Key}, policy.Work{Cases: w.Cases[i : i+1]}, h.replace)
+			}
+		case policy.Restage:
+			for _, v := range w.Volumes {
+				start(jobKey{kind: w.Kind, volume: v.Volume}, w, h.restage)
+			}
+		case policy.TearDown:
+			start(jobKey{kind: w.Kind, pod: w.Teardown.Pod.Key}, w, h.tearDown)
+		case policy.Remount, policy.Reattach:
+			start(jobKey{kind: w.Kind, volume: w.Repair.Volume}, w, h.repair)
+		case policy.Abort:
+			start(jobKey{kind: w.Kind, connection: w.Hang.ID}, w, h.abort)
 		}
 	}
-	var all []policy.Case
-	for _, c := range h.pass.plan.Cases {
-		explained := *c
-		explained.Verdict = h.pass.verdictOn(c)
-		all = append(all, explained)
+	for volume := range h.bared {
+		if h.scene.Paused() && h.scene.Snapshot.Stagings[volume].Supply == fault.Bare && !h.isAtWorkOn(volume) {
+			start(jobKey{kind: plugKind, volume: volume}, policy.Work{}, h.plugWhilePaused)
+		}
 	}
-	return all
+	for _, pod := range h.Pods.All() {
+		if h.readinessFor(pod) != pod.Readiness {
+			start(jobKey{kind: gateKind, pod: pod.Key}, policy.Work{}, h.setGate)
+		}
+	}
+}
+
+// The kinds of job that need no plan.
+const (
+	plugKind policy.WorkKind = "plug"
+	gateKind policy.WorkKind = "readiness gate"
+)
+
+func (h *Healer) start(ctx context.Context, key jobKey, job func(context.Context, jobKey)) {
+	if h.running[key] {
+		return
+	}
+	h.running[key] = true
+	h.spawn(func() {
+		defer delete(h.running, key)
+		job(ctx, key)
+	})
+}
+
+// spawn runs a function that has the lock, as a job does, and plans again afterwards.
+func (h *Healer) spawn(run func()) {
+	h.jobs.Go(func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		defer h.replan.Raise()
+		run()
+	})
+}
+
+func (h *Healer) isAtWorkOn(volume fault.Volume) bool {
+	return h.running[jobKey{kind: policy.Restage, volume: volume}] || h.running[jobKey{kind: policy.Remount, volume: volume}]
 }

@@ -2,124 +2,98 @@ package heal
 
 import (
 	"context"
-	"maps"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
-	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-// requests run beside the healer's goroutine, and hand their results back to it.
-type requests struct {
-	ctx      context.Context
-	results  chan func()
-	inFlight int
-	removing int // those of them that remove a pod
-	gating   int // and those that write a readiness gate
-}
-
-// start runs do with a deadline, and then done on the healer's goroutine.
-func (r *requests) start(do func(context.Context) error, done func(error)) {
-	r.startWithin(requestTimeout, do, done)
-}
-
-func (r *requests) startWithin(timeout time.Duration, do func(context.Context) error, done func(error)) context.CancelFunc {
-	r.inFlight++
-	ctx, cancel := context.WithTimeout(r.ctx, timeout)
-	go func() {
-		defer cancel()
-		err := do(ctx)
-		r.results <- func() { done(err) }
-	}()
-	return cancel
-}
-
-func (r *requests) take(result func()) {
-	r.inFlight--
-	result()
-}
-
-func (r *requests) finish() {
-	for r.inFlight > 0 {
-		r.take(<-r.results)
-	}
-}
-
-// attempts paces the attempts at one request.
-type attempts struct {
-	running  bool
-	failures int
-	retryAt  time.Time
-}
-
-func (a *attempts) due(p *pass) bool { return !a.running && p.passed(a.retryAt) }
-
-func (a *attempts) failed() {
-	a.retryAt = time.Now().Add(wake.Doubled(firstRetry, lastRetry, a.failures))
-	a.failures++
-}
-
-// lookups has the API server's answers. Each is kept for as long as every pass asks for it.
+// lookups has the API server's answers. Each is kept for as long as every plan asks for it.
 type lookups struct {
 	claims cache[policy.Claim, policy.Source]
 	jobs   cache[string, policy.JobRule]
-	trials cache[fault.PodUID, struct{}] // a known answer is a trial removal that has passed
+	trials cache[fault.PodUID, struct{}]
+}
+
+// fetch starts the look-ups that the plan lacks.
+func (l *lookups) fetch(ctx context.Context, h *Healer) {
+	plan, cfg := h.scene.Plan, h.scene.Config
+	keep(ctx, h, &l.claims, plan.Claims, func(ctx context.Context, claim policy.Claim, _ bool) (policy.Source, error) {
+		return pods.Claim(ctx, h.Client, claim)
+	})
+	keep(ctx, h, &l.jobs, plan.Jobs, func(ctx context.Context, _ string, pod *policy.Pod) (policy.JobRule, error) {
+		return pods.Job(ctx, h.Client, pod)
+	})
+	keep(ctx, h, &l.trials, plan.Trials, func(ctx context.Context, _ fault.PodUID, c *policy.Case) (struct{}, error) {
+		return struct{}{}, pods.RemovalOf(c, cfg).Try(ctx, h.Client)
+	})
+}
+
+// repeatTrials makes sure that some pods could still be removed. If one could not, the plan is made to ask again.
+func (l *lookups) repeatTrials(b *board, cases []*policy.Case) error {
+	for _, c := range cases {
+		removal := pods.RemovalOf(c, b.scene.Config)
+		if err := b.request(func(ctx context.Context) error { return removal.Try(ctx, b.Client) }); err != nil {
+			l.trials.forget(c.Pod.Key)
+			return err
+		}
+	}
+	return nil
 }
 
 type cache[K comparable, V any] struct {
-	answers  map[K]policy.Answer[V]
-	attempts map[K]*attempts
-	wanted   map[K]bool
+	answers map[K]policy.Answer[V]
+	ends    map[K]context.CancelFunc
 }
 
-// want returns what is known so far, and starts a request if one is due.
-func (c *cache[K, V]) want(h *Healer, key K, fetch func(context.Context) (V, error)) policy.Answer[V] {
+func (c *cache[K, V]) forget(key K) {
+	if end := c.ends[key]; end != nil {
+		end()
+	}
+	delete(c.ends, key)
+	delete(c.answers, key)
+}
+
+// keep asks each question that is new until it has an answer, and forgets those that are no longer asked.
+func keep[K comparable, V, Q any](ctx context.Context, h *Healer, c *cache[K, V], asked map[K]Q, ask func(context.Context, K, Q) (V, error)) {
 	if c.answers == nil {
-		c.answers, c.attempts, c.wanted = map[K]policy.Answer[V]{}, map[K]*attempts{}, map[K]bool{}
+		c.answers, c.ends = map[K]policy.Answer[V]{}, map[K]context.CancelFunc{}
 	}
-	if c.attempts[key] == nil {
-		c.attempts[key] = &attempts{}
-	}
-	a, sent := c.attempts[key], h.pass.Now
-	c.wanted[key] = true
-	if c.answers[key].Known || !a.due(&h.pass) {
-		return c.answers[key]
-	}
-	a.running = true
-	var value V
-	h.requests.start(func(ctx context.Context) (err error) {
-		value, err = fetch(ctx)
-		return err
-	}, func(err error) {
-		a.running = false
-		if c.attempts[key] != a {
-			return // it is no longer wanted
+	for key := range c.ends {
+		if _, still := asked[key]; !still {
+			c.forget(key)
 		}
-		c.answers[key] = policy.Answer[V]{Value: value, Known: err == nil, Trouble: pods.TroubleAfter(c.answers[key].Trouble, err, sent)}
-		if err != nil {
-			a.failed()
-			h.Reporter.Failed(err, a.failures == 1)
+	}
+	for key, question := range asked {
+		if c.ends[key] != nil {
+			continue
 		}
-	})
-	return c.answers[key]
+		ctx, end := context.WithCancel(ctx)
+		c.ends[key] = end
+		h.spawn(func() {
+			for failures := 0; ctx.Err() == nil; failures++ {
+				var value V
+				sent := time.Now()
+				err := h.request(func(ctx context.Context) (err error) {
+					value, err = ask(ctx, key, question)
+					return err
+				})
+				if ctx.Err() != nil {
+					return
+				}
+				c.answers[key] = policy.Answer[V]{Value: value, Known: err == nil, Trouble: pods.TroubleAfter(c.answers[key].Trouble, err, sent)}
+				if h.replan.Raise(); err == nil {
+					return
+				}
+				h.Reporter.Failed(err, failures == 0)
+				h.sleep(ctx, retryPause(failures))
+			}
+		})
+	}
 }
 
-func (c *cache[K, V]) forgetUnwanted() {
-	maps.DeleteFunc(c.answers, func(key K, _ policy.Answer[V]) bool { return !c.wanted[key] })
-	maps.DeleteFunc(c.attempts, func(key K, _ *attempts) bool { return !c.wanted[key] })
-	clear(c.wanted)
-}
-
-// lookUp fetches what the plan lacks.
-func (h *Healer) lookUp() {
-	for claim := range h.pass.plan.Claims {
-		h.lookups.claims.want(h, claim, func(ctx context.Context) (policy.Source, error) { return pods.Claim(ctx, h.Client, claim) })
-	}
-	for uid, pod := range h.pass.plan.Jobs {
-		h.lookups.jobs.want(h, uid, func(ctx context.Context) (policy.JobRule, error) { return pods.Job(ctx, h.Client, pod) })
-	}
-	h.lookups.claims.forgetUnwanted()
-	h.lookups.jobs.forgetUnwanted()
+// answered reports whether each look-up has been tried.
+func (l *lookups) answered() bool {
+	return len(l.claims.answers) == len(l.claims.ends) && len(l.jobs.answers) == len(l.jobs.ends)
 }

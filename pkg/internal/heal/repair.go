@@ -1,247 +1,187 @@
 package heal
 
 import (
+	"cmp"
 	"context"
-	"errors"
-	"maps"
+	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-// Repairs repairs mounts in place. See hostmount.Changer.
-type Repairs interface {
-	Reattach(context.Context, fault.Reattach) ([]fault.Holder, error)
-	Remount(context.Context, fault.Remount) (fault.Remounted, error)
-	Unseal(context.Context) error
-}
-
-// repair is what the agent remembers of one pod's repairs in place. It lasts as long as the pod.
-type repair struct {
-	policy.RepairProgress
-	reattach *reattach
-	// verified is when the pod's containers were last seen to have only live mounts.
-	verified time.Time
-	// doubted is when a fault was last added to Unverified, or the pod was last in the plan.
-	doubted time.Time
-	// repeats counts the reattaches in a row that have left the same fault.
-	repeats int
-	// failures counts the failed steps of this incident. passingSince is when the steps began to fail with fault.ErrTryAgain.
-	failures     int
-	passingSince time.Time
-	// rounds counts the remounts whose daemon has not lasted, the last of which ended at lastRemount.
-	rounds      int
-	lastRemount time.Time
-	// unswapped counts each volume's remounts since the last reattach.
-	unswapped map[fault.Volume]int
-}
-
-// reattach is one run of the helper. Its result counts once the snapshot shows it.
-type reattach struct {
-	user         policy.RepairUser
-	began, ended time.Time
-	holders      []fault.Holder
-	err          error
-}
-
-var errStillDead = errors.New("a container still has the dead mount after it was swapped")
-
-func (h *Healer) repairOf(pod fault.PodUID) *repair {
-	if h.work.repairs[pod] == nil {
-		h.work.repairs[pod] = &repair{}
+// repair gives the running pods of one volume a live mount: it has the driver remount if the host has none, and then swaps.
+// Once its helper has started, only its time limit ends it: a volume that is left halfway is worse off than before.
+func (b *board) repair(ctx context.Context, key jobKey) {
+	plan, what, release, err := b.prepareRepair(ctx, key)
+	if plan == nil {
+		return
 	}
-	return h.work.repairs[pod]
-}
+	b.markRunning(plan, 1)
+	defer b.markRunning(plan, -1)
 
-// repairProgress takes the results of the steps that have ended, and tells the plan how far each repair has come.
-func (h *Healer) repairProgress() (map[fault.PodUID]policy.RepairProgress, map[fault.Volume]bool) {
-	h.concludeRemounts()
-	maps.DeleteFunc(h.work.repairs, func(pod fault.PodUID, r *repair) bool { return h.Pods.Get(pod) == nil && r.reattach == nil })
-	all, staging := map[fault.PodUID]policy.RepairProgress{}, map[fault.Volume]bool{}
-	for pod, r := range h.work.repairs {
-		if run := r.reattach; run != nil && !run.ended.IsZero() && h.seenSince(lookAgainAt(run.ended, run.err)) {
-			r.reattach = nil
-			h.concludeReattach(r, run)
-		}
-		if r.Stage == policy.Remounted && h.pass.passed(r.Since.Add(remountedTime)) {
-			r.Stage = policy.Unrepaired
-		}
-		progress := r.RepairProgress
-		h.pass.wakeAt(r.RetryAt)
-		if r.reattach != nil {
-			progress.Running = policy.Reattach
-		}
-		all[pod] = progress
+	var result fault.Repaired
+	if err == nil {
+		result, err = b.runHelper(ctx, what)
+		release()
 	}
-	for volume, m := range h.work.remounts {
-		if !m.hasCalled() {
-			continue
-		}
-		staging[volume] = m.plan.Stages
-		for _, user := range m.plan.Users {
-			progress := all[user.Pod.Key]
-			progress.Running, progress.Stage = policy.Remount, policy.Unrepaired
-			all[user.Pod.Key] = progress
-		}
+	for _, change := range result.SetAside {
+		b.Reporter.MountChanged(change, plan.Pods())
 	}
-	return all, staging
-}
-
-// lookAgainAt puts a pause after a failure that may pass.
-func lookAgainAt(ended time.Time, err error) time.Time {
-	if errors.Is(err, fault.ErrTryAgain) {
-		return ended.Add(changePause)
+	if b.look(ctx) != nil {
+		return
 	}
-	return ended
-}
-
-// noteHoldups marks each pod whose deletion is refused or backed off, so that the next plan can repair the pod in place instead.
-func (h *Healer) noteHoldups() {
-	for _, w := range h.pass.plan.Work {
-		for _, c := range w.Cases {
-			if holdup := h.pass.holdups[c.Pod.Key]; holdup.NeedsPerson() && holdup.Reason != policy.DryRun && !h.repairOf(c.Pod.Key).HeldUp {
-				h.repairOf(c.Pod.Key).HeldUp = true
-				h.pass.soon()
-			}
-		}
+	tryAgain := false
+	for _, user := range plan.Users {
+		tryAgain = b.concludeRepair(key.kind, user, result, fault.FailureOf(err)) || tryAgain
+	}
+	if tryAgain {
+		b.sleep(ctx, changePause)
 	}
 }
 
-func (h *Healer) reattachPods(admitted []policy.Work) {
-	running := 0
-	for _, r := range h.work.repairs {
-		if r.reattach != nil && r.reattach.ended.IsZero() {
-			running++
-		}
+// prepareRepair builds kubelet's requests, and waits for room for a helper. The plan is nil if the job has been dropped.
+func (b *board) prepareRepair(ctx context.Context, key jobKey) (plan *policy.Repair, what fault.Repair, release func(), err error) {
+	ctx, stop := b.whilePlanned(ctx, key)
+	defer stop()
+	if ctx.Err() != nil {
+		return nil, what, nil, nil
 	}
-	for _, w := range admitted {
-		if w.Kind != policy.Reattach || running == maxHelpers {
-			continue
-		}
-		r := h.repairOf(w.Repair.Reattach.Pod)
-		if r.reattach != nil {
-			continue
-		}
-		run := &reattach{user: w.Repair.Users[0], began: h.pass.Now}
-		r.reattach, running = run, running+1
-		var holders []fault.Holder
-		h.requests.start(func(ctx context.Context) (err error) {
-			holders, err = h.Repairs.Reattach(ctx, w.Repair.Reattach)
+	read := b.work[key].Repair
+	if key.kind == policy.Remount {
+		what.Remount = &fault.Remount{}
+		err = b.request(func(ctx context.Context) (err error) {
+			*what.Remount, err = pods.Requests(ctx, b.Client, b.Node, read)
 			return err
-		}, func(err error) { run.ended, run.holders, run.err = time.Now(), holders, err })
+		})
 	}
+	if err == nil {
+		release, _ = b.acquire(ctx, b.repairs, b.helpers)
+	}
+	if ctx.Err() != nil {
+		return nil, what, nil, nil
+	}
+	if plan = b.work[key].Repair; err != nil {
+		return plan, what, nil, err
+	}
+	// The requests were made for one kind of remount. A pod that the plan has added since gets the next one.
+	if plan.Stages != read.Stages {
+		release()
+		return nil, what, nil, nil
+	}
+	if what.Remount != nil {
+		what.Remount.Endpoint = b.scene.Snapshot.Drivers[key.volume.Driver].Endpoint
+		what.Remount.Targets = slices.DeleteFunc(what.Remount.Targets, func(t fault.Target) bool {
+			return !slices.ContainsFunc(plan.Users, func(user policy.RepairUser) bool { return user.Pod.Key == t.Pod })
+		})
+	}
+	for _, user := range plan.Users {
+		if len(user.Reattach.Swaps) > 0 {
+			what.Reattaches = append(what.Reattaches, user.Reattach)
+		}
+	}
+	return plan, what, release, nil
 }
 
-func (h *Healer) concludeReattach(r *repair, run *reattach) {
-	now := h.pass.Now
-	sameDeath := fault.NoNewConnection(run.user.Broken, r.Faults)
-	r.repeats++
-	if r.verified.IsZero() || r.Stage != policy.Unrepaired || !sameDeath {
-		r.repeats = 0
+// markRunning keeps the plan from giving the pods, or a volume that is being staged, to another job.
+func (b *board) markRunning(plan *policy.Repair, change int) {
+	for _, user := range plan.Users {
+		progress := b.scene.Repairs[user.Pod.Key]
+		progress.Running += change
+		b.scene.Repairs[user.Pod.Key] = progress
 	}
-	if run.err == nil {
-		r.Unverified, r.unswapped = without(r.Unverified, run.user.Broken), nil
+	if plan.Stages && change > 0 {
+		b.scene.Remounting[plan.Volume] = true
+	} else if plan.Stages {
+		delete(b.scene.Remounting, plan.Volume)
 	}
-	r.Looked = run.began
-	wasLingering := r.Stage == policy.Lingering && sameDeath
+	b.replan.Raise()
+}
+
+// runHelper leaves the guard to plug what a remount has left bare, and to lift its seals, however the helper ends.
+func (b *board) runHelper(ctx context.Context, what fault.Repair) (result fault.Repaired, err error) {
+	var targets []fault.Target
+	if what.Remount != nil {
+		if targets = what.Remount.Targets; len(targets) == 0 {
+			return result, fmt.Errorf("the API server no longer has the volume's pods as the agent knows them: %w", fault.ErrTryAgain)
+		}
+		b.bared[what.Remount.Volume] = time.Now()
+		if err := b.awaitPlan(ctx); err != nil { // which gives the guard its orders
+			return result, err
+		}
+		b.save()
+	}
+	b.unlocked(func() {
+		defer b.Guard.Claim(targets)()
+		ctx, cancel := context.WithTimeout(b.requests, repairTime)
+		defer cancel()
+		result, err = b.Mounts.Repair(ctx, what)
+	})
+	return result, err
+}
+
+// concludeRepair records what has come of one pod, and reports whether it has met a failure that may pass.
+func (b *board) concludeRepair(kind policy.WorkKind, user policy.RepairUser, result fault.Repaired, ofAll fault.Failure) (tryAgain bool) {
+	key, now := user.Pod.Key, time.Now()
+	progress := b.scene.Repairs[key]
+	defer func() { b.scene.Repairs[key] = progress }()
+
+	step, failure := kind, ofAll
+	if remounted, tried := result.Remounted[key]; tried && remounted.Text == "" {
+		b.Reporter.RepairStep(policy.Remount)
+		countRemount(&progress, user, now)
+	} else if tried {
+		failure = remounted
+	}
+	if reattached, tried := result.Reattached[key]; tried {
+		if step, failure = policy.Reattach, reattached; failure.Text == "" && b.stillHasDeadMount(user) {
+			failure = fault.Failure{Text: "a container still has the dead mount after it was swapped", TryAgain: true}
+		} else if failure.Text == "" {
+			b.Reporter.RepairStep(policy.Reattach)
+		}
+	}
+
+	_, remounted := result.Remounted[key]
 	switch {
-	case wasLingering && (run.err != nil || len(run.holders) > 0):
-		r.RetryAt = now.Add(min(max(now.Sub(r.Since)/2, holderPoll), slowPoll))
-	case run.err != nil:
-		r.doubt(run.user.Broken, now) // the helper may have got as far as its swaps
-		h.stepFailed(r, run.user, policy.Reattach, run.err)
-	case len(run.holders) > 0:
-		r.Stage, r.Since, r.RetryAt = policy.Lingering, now, now.Add(holderPoll)
-		r.Faults, r.Why = inContainers(run.user.Broken), describeHolders(run.holders)
-		h.Reporter.RepairStep(policy.Reattach)
-	case r.repeats >= promptRounds:
-		h.stepFailed(r, run.user, policy.Reattach, errStillDead)
+	case failure.Text == "" && !remounted && kind == policy.Remount:
+		return true // the helper has not got round to it, or the API server has it as ending
+	case failure.Text == "":
+		if progress.TryingSince = (time.Time{}); !user.Replaced {
+			progress.Worked = now
+		}
+	case failure.TryAgain && now.Sub(cmp.Or(progress.TryingSince, now)) < repairPatience:
+		progress.TryingSince = cmp.Or(progress.TryingSince, now)
+		return true
 	default:
-		r.Stage, r.Faults, r.verified, r.passingSince = policy.Unrepaired, run.user.Broken, run.ended, time.Time{}
-		if !wasLingering {
-			h.Reporter.RepairStep(policy.Reattach)
-		}
+		why := "the " + string(step) + " failed: " + failure.Text
+		b.Reporter.RepairFailed(*user.Case, step, why, progress.Failures == 0 || progress.Failed != step)
+		progress.Failed, progress.Why, progress.RetryAt = step, why, now.Add(policy.BackOff(progress.Failures))
+		progress.Failures, progress.TryingSince = progress.Failures+1, time.Time{}
 	}
+	return false
 }
 
-// doubt adds faults to Unverified, where they stay until a reattach has looked at the pod's processes.
-// If a process is known to keep an earlier dead mount, that fault is added too.
-func (r *repair) doubt(faults []fault.Fault, now time.Time) {
-	if r.Stage == policy.Lingering {
-		faults = slices.Concat(faults, without(r.Faults, faults))
+func (b *board) stillHasDeadMount(user policy.RepairUser) bool {
+	c := b.scene.Plan.Cases[user.Pod.Key]
+	return c != nil && slices.ContainsFunc(c.Faults, func(f fault.Fault) bool {
+		return f.Kept.By == "" && slices.ContainsFunc(user.Broken, f.Same)
+	})
+}
+
+// countRemount backs off the next one if the daemons do not last.
+func countRemount(progress *policy.RepairProgress, user policy.RepairUser, now time.Time) {
+	died := slices.MaxFunc(user.Broken, func(a, b fault.Fault) int { return a.Noticed.Compare(b.Noticed) }).Noticed
+	if died.Sub(progress.LastRemount) > policy.StableTime {
+		progress.Remounts = 0
 	}
-	if len(faults) > 0 {
-		r.Unverified, r.doubted = slices.Concat(inContainers(faults), without(r.Unverified, faults)), now
+	// One death that takes several of a pod's volumes is one round.
+	if len(user.Reattach.Swaps) > 0 || died.After(progress.LastRemount) {
+		progress.Remounts++
 	}
-}
-
-// dropDoubts forgets the unverified faults of a pod that has been out of the plan for remountedTime.
-// No reattach has confirmed that pod's repair, so it is not reported as repaired in place.
-func (h *Healer) dropDoubts() {
-	for pod, r := range h.work.repairs {
-		if h.pass.plan.Cases[pod] != nil {
-			r.doubted = h.pass.Now
-		}
-		if len(r.Unverified) > 0 && h.pass.passed(policy.Latest(r.doubted, r.RetryAt).Add(remountedTime)) {
-			r.Unverified, r.verified = nil, time.Time{}
-			h.pass.soon()
-		}
-	}
-}
-
-func without(these, those []fault.Fault) []fault.Fault {
-	return slices.DeleteFunc(slices.Clone(these), func(f fault.Fault) bool { return slices.ContainsFunc(those, f.Same) })
-}
-
-// inContainers returns faults as they are once the host has a live mount.
-func inContainers(faults []fault.Fault) []fault.Fault {
-	faults = slices.Clone(faults)
-	for i := range faults {
-		faults[i].Where, faults[i].Supply = fault.InContainer, fault.Fresh
-	}
-	return faults
-}
-
-func describeHolders(holders []fault.Holder) string {
-	var all []string
-	for _, holder := range holders {
-		all = append(all, holder.String())
-	}
-	return strings.Join(all, "; ")
-}
-
-// stepFailed hands a pod to the other remedies, unless the failure may pass and has not lasted.
-func (h *Healer) stepFailed(r *repair, user policy.RepairUser, step policy.WorkKind, err error) {
-	now := h.pass.Now
-	if errors.Is(err, fault.ErrTryAgain) {
-		if r.passingSince.IsZero() {
-			r.passingSince = now
-		}
-		if now.Sub(r.passingSince) < repairPatience {
-			return
-		}
-	}
-	why := "the " + string(step) + " failed: " + err.Error()
-	h.Reporter.RepairFailed(*user.Case, step, why, r.failures == 0 || r.Failed != step)
-	r.doubt(nil, now)
-	r.Stage, r.Since, r.Failed, r.Why = policy.RepairFailed, now, step, why
-	r.RetryAt, r.passingSince = now.Add(wake.Doubled(firstBackoff, maxBackoff, r.failures)), time.Time{}
-	r.failures++
-}
-
-// repairUnderWay reports whether a pod that has no fault in the snapshot may yet turn out to have one.
-func (h *Healer) repairUnderWay(pod fault.PodUID) bool {
-	progress := h.pass.Repairs[pod]
-	return progress.Running != "" || len(progress.Unverified) > 0
-}
-
-// forgetIncident keeps only what backs off the next remount.
-func (h *Healer) forgetIncident(pod fault.PodUID) {
-	if r := h.work.repairs[pod]; r != nil && r.reattach == nil {
-		*r = repair{RepairProgress: policy.RepairProgress{BackOffUntil: r.BackOffUntil}, rounds: r.rounds, lastRemount: r.lastRemount}
+	if progress.LastRemount = now; progress.Remounts >= promptRemounts {
+		progress.BackOffUntil = now.Add(wake.Doubled(firstRemountPause, lastRemountPause, progress.Remounts-promptRemounts))
 	}
 }

@@ -1,132 +1,114 @@
 package heal
 
 import (
-	"cmp"
-	"maps"
+	"context"
+	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
-// teardown is the work on one stopped pod that kubelet cannot end. It is idle while the policy or the gate holds it back.
+// teardown frees a stopped pod that kubelet cannot unmount. Some drivers fail on a dead mount, some on none, and some on both.
 type teardown struct {
-	machine
+	*board
 	pod *policy.Pod
-	// missed is since when the plan has lacked it, or zero.
-	missed time.Time
 }
 
-// obstructed reports whether kubelet has had its turn in vain.
-func (t *teardown) obstructed() bool { return t.phase != idle && t.phase != unmounting }
+var errSpared = errors.New("the pod's mounts may no longer be changed")
 
-// teardownTime is how long each phase of a teardown gets.
-var teardownTime = map[phase]time.Duration{
-	unmounting: unmountTime,
-	clearing:   clearTime,
-	retrying:   unmountTime + retryMargin,
-	plugging:   plugTime,
-	plugged:    kubeletsLongestPause,
-	unplugging: clearTime,
-	failed:     teardownPause,
-}
-
-// teardownFacts is all that a teardown's next phase depends on.
-type teardownFacts struct {
-	// first is the kind of leftover to deal with first: dead mounts, then empty targets, then plugs.
-	first fault.LeftoverKind
-	// overdue is set if the phase has had its time, and the mounts have been looked at since.
-	overdue bool
-}
-
-// next is the transition table of a teardown. Some drivers fail on a dead mount, some on none, and some on both.
-func (f teardownFacts) next(now phase) phase {
-	remedy := map[fault.LeftoverKind]phase{fault.DeadMount: clearing, fault.EmptyTarget: plugging, fault.TargetPlug: plugged}[f.first]
-	switch {
-	case now == idle:
-		return unmounting
-	case now == clearing && f.first != fault.DeadMount:
-		return retrying
-	case now == plugging && f.first != fault.EmptyTarget:
-		return remedy
-	case now == unplugging && f.first != fault.TargetPlug:
-		return failed
-	case !f.overdue:
-		return now
-	case now == unmounting && f.first == fault.EmptyTarget:
-		return retrying
-	case now == unmounting, now == retrying:
-		return remedy
-	case now == plugged:
-		return unplugging
-	case now == failed:
-		return unmounting
-	default:
-		return failed
-	}
-}
-
-func (h *Healer) advanceTeardowns(admitted []policy.Work) {
-	p, mayAct := &h.pass, map[fault.PodUID]bool{}
-	for _, w := range admitted {
-		if w.Kind == policy.TearDown {
-			mayAct[w.Teardown.Pod.Key] = true
-		}
-	}
-	for key, plan := range p.plan.Teardowns {
-		t := h.work.teardowns[key]
-		if t == nil {
-			t = &teardown{machine: machine{subject: "teardown " + plan.Pod.String(), phase: idle}}
-			h.work.teardowns[key] = t
-		}
-		t.pod, t.missed = plan.Pod, time.Time{}
-		if mayAct[key] {
-			h.advanceTeardown(t, plan)
-		} else if t.phase != idle {
-			h.enter(&t.machine, idle)
-		}
-	}
-	maps.DeleteFunc(h.work.teardowns, func(key fault.PodUID, t *teardown) bool { return p.plan.Teardowns[key] == nil && h.confirmEnd(t) })
-	maps.DeleteFunc(h.work.helped, func(key fault.PodUID, _ bool) bool { return h.Pods.Get(key) == nil })
-}
-
-// confirmEnd takes a second survey to believe that nothing is left: one during an unmount can show neither the mount nor its absence.
-func (h *Healer) confirmEnd(t *teardown) bool {
-	if t.missed.IsZero() {
-		t.missed = h.pass.Now
-	}
-	due := t.missed.Add(changePause)
-	if t.obstructed() {
-		return h.seenSince(due) && h.lookedAfterChange(&t.machine)
-	}
-	return !h.pass.Snapshot.Surveyed.Before(due) // any pod that stops can come this far, so no survey is asked for
-}
-
-func (h *Healer) advanceTeardown(t *teardown, plan *policy.Teardown) {
-	first := firstLeftover(plan)
-	h.advance(&t.machine, func() phase {
-		due := t.entered.Add(teardownTime[t.phase])
-		return teardownFacts{first.Kind, t.phase != idle && h.containersSeenSince(due)}.next(t.phase)
-	}, func(phase) {})
-	var what fault.MountChange
-	switch t.phase {
-	case clearing, unplugging:
-		what = fault.MountChange{Action: fault.Clear, Path: first.Path, Device: first.Device}
-	case plugging:
-		what = fault.MountChange{Action: fault.PlugTarget, Path: first.Path}
-	default:
+func (b *board) tearDown(ctx context.Context, key jobKey) {
+	if _, planned := b.work[key]; !planned {
 		return
 	}
-	h.work.helped[plan.Pod.Key] = true
-	h.changeMount(&t.machine, what, func() { h.Reporter.MountChanged(what, []*policy.Pod{plan.Pod}) })
+	t := teardown{b, b.work[key].Teardown.Pod}
+	ctx, stop := b.endOn(ctx, func() error {
+		if plan := t.planned(); plan != nil && plan.Verdict.Action != policy.Clear {
+			return errSpared
+		}
+		return nil
+	})
+	defer stop()
+
+	if !t.isStuckAfter(ctx, unmountTime) {
+		return
+	}
+	t.remedy(ctx, fault.DeadMount, fault.Clear)
+	if !t.isStuckAfter(ctx, unmountTime+retryMargin) || t.has(fault.DeadMount) {
+		return
+	}
+	t.remedy(ctx, fault.EmptyTarget, fault.Fill)
+	// The driver has not taken the plug by kubelet's slowest retry, so the plug must not stay.
+	if t.within(ctx, kubeletsLongestPause, t.hasNews) || !t.isStuckAfter(ctx, 0) {
+		return
+	}
+	t.remedy(ctx, fault.TargetPlug, fault.Clear)
+	t.within(ctx, teardownPause, t.hasNews)
 }
 
-// firstLeftover prefers an outer mount to one inside it, which cannot be reached and goes along.
-func firstLeftover(plan *policy.Teardown) fault.Leftover {
-	order := []fault.LeftoverKind{fault.DeadMount, fault.EmptyTarget, fault.TargetPlug}
-	return slices.MinFunc(plan.Leftovers, func(a, b fault.Leftover) int {
-		return cmp.Or(slices.Index(order, a.Kind)-slices.Index(order, b.Kind), strings.Compare(a.Path, b.Path))
-	})
+// planned is nil while the pod has nothing left over.
+func (t teardown) planned() *policy.Teardown { return t.scene.Plan.Teardowns[t.pod.Key] }
+
+func (t teardown) has(kind fault.LeftoverKind) bool {
+	return t.planned() != nil && len(t.planned().Of(kind)) > 0
+}
+
+// hasNews reports whether the pod has gone, or has another dead mount, which gets a job of its own.
+func (t teardown) hasNews() bool {
+	return t.has(fault.DeadMount) || t.planned() == nil && t.Pods.Get(t.pod.Key) == nil
+}
+
+// isStuckAfter gives kubelet some time, and reports whether a new look still shows something in its way.
+func (t teardown) isStuckAfter(ctx context.Context, patience time.Duration) bool {
+	t.sleep(ctx, patience)
+	// Any pod that stops can come this far, so one that has gone costs no survey.
+	if t.planned() == nil {
+		return false
+	}
+	asked := time.Now()
+	for t.look(ctx) == nil && t.planned() != nil {
+		// Not every survey reads the running containers.
+		if !t.scene.Snapshot.Containers.Read.Before(asked) {
+			return true
+		}
+		t.sleep(ctx, foldersPoll)
+	}
+	return false
+}
+
+// remedy changes all of the pod's leftovers of one kind, and tries again for a while if that fails.
+func (t teardown) remedy(ctx context.Context, kind fault.LeftoverKind, action fault.MountAction) {
+	t.scene.Helped[t.pod.Key] = nil
+	for tries := 0; t.has(kind) && tries < changeTries; tries++ {
+		err := t.changeMounts(ctx, []*policy.Pod{t.pod}, func() []fault.MountChange { return t.changes(kind, action) })
+		if ctx.Err() != nil {
+			return
+		}
+		if t.scene.Helped[t.pod.Key] = err; err != nil {
+			if tries == 0 {
+				t.Log.Warn("cannot change a stopped pod's mounts; trying again", "pod", t.pod.String(), "error", err)
+			}
+			t.sleep(ctx, changePause)
+		}
+		// Another dead mount may have been beneath the first. A directory that was set aside needs no plug.
+		if t.look(ctx) != nil || err == nil && action == fault.Fill {
+			return
+		}
+	}
+}
+
+// changes leaves out a mount inside another, which cannot be reached and goes along.
+func (t teardown) changes(kind fault.LeftoverKind, action fault.MountAction) (changes []fault.MountChange) {
+	if !t.has(kind) {
+		return nil
+	}
+	leftovers := t.planned().Of(kind)
+	for _, l := range leftovers {
+		encloses := func(other fault.Leftover) bool { return other.Path != l.Path && fault.Within(l.Path, other.Path) }
+		if !slices.ContainsFunc(leftovers, encloses) {
+			changes = append(changes, fault.MountChange{Action: action, Path: l.Path, Device: l.Device})
+		}
+	}
+	return changes
 }

@@ -1,266 +1,151 @@
 // Package hold keeps new pods off the node, with a taint, while kubelet unstages a volume.
 //
-// The taint's value has its deadline and its volumes, so any agent on the node can continue or end it.
+// One holder owns the taint and the node's turn among the fleet, and jobs hold claims on them.
 // Nothing counts as written until it has been read back.
 package hold
 
 import (
-	"cmp"
-	"context"
-	"errors"
 	"log/slog"
+	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/rest"
 
-	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/config"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-// Holder keeps the node's taint level with what the healer wants.
+// Holder keeps the node's taint level with its claims.
 type Holder struct {
-	client   rest.Interface
-	node     string
-	log      *slog.Logger
-	look     wake.Signal
-	changed  wake.Signal
-	watching atomic.Bool
+	client                 rest.Interface
+	node                   string
+	log                    *slog.Logger
+	turns                  *turns
+	look, rewatch, changed wake.Signal
 
-	mu        sync.Mutex
-	state     state
+	mu     sync.Mutex
+	claims []*Claim
+	taint  record
+	// denied is why the Node cannot be watched. A write that is committed late would then go unnoticed, so none is sent.
+	denied    error
 	complaint string // the error last logged
+	// The node asks for no turn before yieldUntil, since it could not be tainted in its last.
+	yieldUntil time.Time
+	yieldedFor policy.Trouble
 }
 
 // New returns a holder, which does nothing until Run is called.
-func New(client rest.Interface, node string, log *slog.Logger) *Holder {
-	return &Holder{client: client, node: node, log: log, look: wake.New(), changed: wake.New(), state: state{own: map[taint]time.Time{}}}
+func New(client rest.Interface, fleet Fleet, node string, cfg *config.Source, log *slog.Logger) *Holder {
+	h := &Holder{client: client, node: node, log: log, look: wake.New(), rewatch: wake.New(), changed: wake.New()}
+	h.taint.sent = map[taint]time.Time{}
+	h.turns = newTurns(client, fleet, node, cfg, log, h.changed.Raise)
+	return h
 }
 
-// Hold asks for the taint.
-func (h *Holder) Hold(need Need) { h.want(wish{Need: need}) }
-
-// Read asks for the Node to be read again now.
-func (h *Holder) Read() { h.look.Raise() }
-
-// Release asks for the taint to go, unless its value has changed since the status that the healer has judged.
-func (h *Holder) Release(judged Status) { h.want(wish{release: judged.taint}) }
-
-// Leave asks for no change.
-func (h *Holder) Leave() { h.want(wish{}) }
-
-func (h *Holder) want(w wish) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	now, old := time.Now(), h.state.wish
-	wasLevel := h.state.next(now) == h.state.status.taint
-	h.state.wish = w
-	// Do not cut short the pause after a failed write: wake Run only for new work, or when a hold begins or ends.
-	if level := h.state.next(now) == h.state.status.taint; wasLevel && !level || w.holds() != old.holds() {
-		h.look.Raise()
-	}
+// Status is the taint as last read from the Node.
+type Status struct {
+	Since    time.Time // when it was first seen on, or zero if it is off
+	Deadline time.Time
+	Trouble  policy.Trouble
+	// Attached has the CSI volumes in the Node's status.
+	Attached []fault.Volume
+	// Answerable is set while the taint is this agent's, is wanted, or may yet come from a write that timed out.
+	Answerable bool
+	// Budget is for how much longer the node may be tainted.
+	Budget time.Duration
+	// Untainted is the verdict on a pod that waits for the taint.
+	Untainted policy.Verdict
 }
+
+// On reports whether the taint was on the Node.
+func (s Status) On() bool { return !s.Since.IsZero() }
 
 // Status returns the state of the taint.
 func (h *Holder) Status() Status {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.state.status
+	t, now := &h.taint, time.Now()
+	return Status{
+		Since: t.since, Deadline: t.deadline, Trouble: t.trouble, Attached: t.attached, Budget: t.budgetLeft(now), Untainted: h.whyUntainted(now),
+		Answerable: len(h.claims) > 0 || t.isOwn() || now.Before(t.inDoubtUntil),
+	}
 }
 
-// Changed is signalled after the Node has been read, or could not be. It serves one receiver.
+// Changed is signalled after each attempt to read the Node or to get a turn. It serves one receiver.
 func (h *Holder) Changed() <-chan struct{} { return h.changed }
 
-// Budget returns for how much longer the node may be held.
-func (h *Holder) Budget() time.Duration {
+// Adopt takes the taint that the Node has for this agent's own: the journal says that the agent before it wrote one.
+func (h *Holder) Adopt() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.state.budgetLeft(time.Now())
+	h.taint.adopted = true
+	h.look.Raise()
 }
 
-// Run keeps the taint level until ctx ends. It leaves the taint as it is then, for the next agent.
-func (h *Holder) Run(ctx context.Context) {
-	var watcher sync.WaitGroup
-	defer watcher.Wait()
-	watcher.Go(func() { h.watch(ctx) })
-	var inDoubtUntil time.Time
-	var idleRetry time.Duration
-	for {
-		sent := time.Now()
-		wrote, err := h.level(ctx)
-		if ctx.Err() != nil {
-			break
-		}
-		if wrote && pods.MayStillCommit(err) {
-			inDoubtUntil = time.Now().Add(lateCommitTime)
-			h.doubt()
-		}
-		busy := h.finish(err, sent)
-		idleRetry = nextIdleRetry(idleRetry, err)
-		var again <-chan time.Time
-		if pause, needed := h.pause(err, busy, time.Now().Before(inDoubtUntil), idleRetry); needed {
-			again = time.After(pause)
-		}
-		select {
-		case <-ctx.Done():
-		case <-h.look:
-		case <-again:
-		}
-	}
-	if h.Status().On() {
-		h.log.Warn(`leaving the taint for the next agent; if there will be none, run "fusewatch release"`, "node", h.node)
-	}
+// Read asks for the Node to be read again now.
+func (h *Holder) Read() { h.look.Raise() }
+
+// Claim is one job's need of the node's turn, and then of the taint.
+type Claim struct {
+	holder *Holder
+	volume fault.Volume
+	// Both are zero while it wants only the turn.
+	asked, until time.Time
 }
 
-// level reads the Node, and writes it until a reading shows the taint as wanted.
-func (h *Holder) level(ctx context.Context) (wrote bool, err error) {
-	var refused error // by the last write; a conflict is another writer's doing, and soon over
-	for writes := 0; ; writes++ {
-		sent := time.Now()
-		node, err := getNode(ctx, h.client, h.node)
-		if err != nil {
-			return wrote, err
-		}
-		want := h.observe(node, sent)
-		if want == taintOf(node) {
-			return wrote, nil
-		}
-		if writes == maxWrites {
-			return wrote, cmp.Or(refused, errNotKept)
-		}
-		wrote = true
-		if refused = writeTaint(ctx, h.client, node, want); apierrors.IsConflict(refused) {
-			h.disown(want)
-		} else if refused != nil {
-			return wrote, refused
-		}
-	}
-}
-
-// observe takes a reading, and returns the taint to write, or else the one that was read.
-func (h *Holder) observe(node *corev1.Node, sent time.Time) taint {
+// Claim asks for the node's turn. The claim must be released, unless the agent leaves the taint to its successor.
+func (h *Holder) Claim(volume fault.Volume) *Claim {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	defer h.changed.Raise()
-	read, now, before := taintOf(node), time.Now(), h.state.status
-	h.state.status.Attached = attachedTo(node)
-	h.state.observe(read, sent, now)
-	switch {
-	case read.on && !before.On():
-		h.log.Info("the node is held while a volume is staged again", "node", h.node, "until", h.state.status.Deadline)
-	case !read.on && before.On():
-		h.log.Info("released the node", "node", h.node, "after", now.Sub(before.Since))
+	c := &Claim{holder: h, volume: volume}
+	h.claims = append(h.claims, c)
+	if h.steerTurn(); h.denied != nil {
+		h.rewatch.Raise()
 	}
-	want := h.state.next(now)
-	if want != read && sent.Before(h.state.wish.Began) {
-		// Only a reading from after the work began can show the next value to be newer than the work.
-		// A value that was written now would have to be written again, with a later deadline.
+	return c
+}
+
+// HasTurn reports whether maxHeldNodes lets the node be tainted now.
+func (c *Claim) HasTurn() bool {
+	c.holder.mu.Lock()
+	defer c.holder.mu.Unlock()
+	return c.holder.hasTurn(time.Now())
+}
+
+// Taint asks for the taint, until some time at least. It may be called again with a later one.
+func (c *Claim) Taint(until time.Time) {
+	h := c.holder
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if c.asked.IsZero() || h.taint.value.on && h.taint.deadline.Before(until) && !h.taint.trouble.Failing() {
 		h.look.Raise()
-		return read
 	}
-	if want.on && want != read {
-		h.state.sending(want, now)
+	if c.until = until; c.asked.IsZero() {
+		c.asked = time.Now()
 	}
-	return want
 }
 
-// disown is for a write that met a conflict: another agent may have chosen the same value.
-func (h *Holder) disown(t taint) {
+// Seen returns when the taint was last read back for this claim, or zero. Its value must have changed since
+// the claim began: a release that was sent earlier then fails, however late it arrives.
+func (c *Claim) Seen() time.Time {
+	c.holder.mu.Lock()
+	defer c.holder.mu.Unlock()
+	if t := &c.holder.taint; t.covers(c) {
+		return t.read
+	}
+	return time.Time{}
+}
+
+// Release ends the claim. The taint goes with the last one.
+func (c *Claim) Release() {
+	h := c.holder
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	delete(h.state.own, t)
-}
-
-// doubt has the node keep its turn for a while. A later change of the taint ends the doubt, since each write is conditional.
-func (h *Holder) doubt() {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.state.status.InDoubtUntil = time.Now().Add(leaseDuration)
-}
-
-// finish records how an attempt went, and reports whether the taint is on or wanted.
-func (h *Holder) finish(err error, sent time.Time) (busy bool) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	defer h.changed.Raise()
-	status := &h.state.status
-	busy = status.On() || h.state.wish.holds()
-	status.Trouble = pods.TroubleAfter(status.Trouble, err, sent)
-	if err == nil {
-		h.complaint = ""
-	}
-	switch {
-	case status.Trouble.Error == h.complaint:
-	case apierrors.IsNotFound(err):
-		h.complaint = status.Trouble.Error
-		h.log.Warn("there is no such node; if its name is wrong, no pod will be healed", "node", h.node)
-	case busy:
-		h.complaint = status.Trouble.Error
-		h.log.Error("cannot change the node's taint; trying again", "hold", h.state.wish.holds(), "error", err)
-	}
-	return busy
-}
-
-// pause returns when to read the Node again, if the watch does not say so first.
-func (h *Holder) pause(err error, busy, inDoubt bool, idleRetry time.Duration) (pause time.Duration, needed bool) {
-	switch {
-	case err != nil && !busy && !inDoubt:
-		return idleRetry, true
-	case pods.Refused(err), apierrors.IsNotFound(err), errors.Is(err, errNotKept):
-		return refusalPause, true
-	case err != nil:
-		return retryPause, true
-	case busy:
-		return checkPause, true
-	case h.watching.Load():
-		return 0, false
-	case inDoubt:
-		return checkPause, true
-	default:
-		return unwatchedPause, true
-	}
-}
-
-// nextIdleRetry returns the pause after another failure, or zero after a success.
-func nextIdleRetry(last time.Duration, err error) time.Duration {
-	switch {
-	case err == nil:
-		return 0
-	case apierrors.IsForbidden(err):
-		return min(max(2*last, firstIdleRetry), noRightsPause)
-	default:
-		return min(max(2*last, firstIdleRetry), refusalPause)
-	}
-}
-
-// watch has the Node read whenever its taint seems to differ from the last reading.
-func (h *Holder) watch(ctx context.Context) {
-	var pause time.Duration
-	for told := false; ctx.Err() == nil; wake.Sleep(ctx, max(pause, firstIdleRetry)) {
-		events, err := h.client.Get().Resource("nodes").Param("watch", "true").Param("resourceVersion", "0").
-			Param("fieldSelector", "metadata.name="+h.node).MaxRetries(0).Watch(ctx)
-		pause = nextIdleRetry(pause, err)
-		if apierrors.IsForbidden(err) && !told {
-			told = true
-			h.log.Info("the agent may not watch its Node, so it polls instead; the chart's RBAC has that right if restaging is on", "node", h.node)
-		}
-		if err != nil {
-			continue
-		}
-		for event := range events.ResultChan() {
-			if node, ok := event.Object.(*corev1.Node); ok {
-				h.watching.Store(true)
-				if taintOf(node) != h.Status().taint {
-					h.look.Raise()
-				}
-			}
-		}
-		events.Stop()
-		if h.watching.Swap(false) {
-			h.look.Raise()
-		}
+	h.claims = slices.DeleteFunc(h.claims, func(other *Claim) bool { return other == c })
+	if h.steerTurn(); !c.asked.IsZero() {
+		h.look.Raise()
 	}
 }

@@ -21,11 +21,7 @@ type Fleet struct{ Namespace, Name string }
 // nodeLabel lets an agent find the Lease of the agent before it. A node's name can be too long for a label.
 const nodeLabel = "fusewatch.io/node-hash"
 
-var (
-	// errNoRights is for reads only. Admission denies writes with the same status, and that must not lift the limit.
-	errNoRights  = errors.New("the agent lacks the rights for maxHeldNodes")
-	errNotStored = errors.New("the API server accepted a Lease, but does not have it")
-)
+var errNotStored = errors.New("the API server accepted a Lease, but does not have it")
 
 // leases makes one node's requests about the fleet's Leases. A Lease exists only while a node has that turn.
 type leases struct {
@@ -36,7 +32,6 @@ type leases struct {
 	owner metav1.OwnerReference
 	// lastSent is the time in this agent's latest write.
 	lastSent time.Time
-	everRead bool
 }
 
 func (l *leases) nameOf(turn int) string { return fmt.Sprintf("%s-turn-%d", l.fleet.Name, turn) }
@@ -51,9 +46,6 @@ func (l *leases) on(request *rest.Request) *rest.Request {
 }
 
 func readError(what string, err error) error {
-	if apierrors.IsForbidden(err) {
-		return fmt.Errorf("%w: %w", errNoRights, err)
-	}
 	return fmt.Errorf("read %s, for maxHeldNodes: %w", what, err)
 }
 
@@ -80,7 +72,6 @@ func (l *leases) countNodes(ctx context.Context) (int, error) {
 func (l *leases) get(ctx context.Context, name string) (*coordinationv1.Lease, error) {
 	lease := &coordinationv1.Lease{}
 	err := l.on(l.client.Get()).Name(name).Do(ctx).Into(lease)
-	l.everRead = l.everRead || err == nil || apierrors.IsNotFound(err)
 	switch {
 	case apierrors.IsNotFound(err):
 		return nil, nil

@@ -4,7 +4,6 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -42,17 +41,6 @@ func newTaint(deadline time.Time, tags []string) taint {
 
 // tagOf lets a person find the volume's staging folder from the taint.
 func tagOf(volume fault.Volume) string { return volume.FolderName()[:4] }
-
-var tagPattern = regexp.MustCompile(`^[0-9a-f]{4}$`)
-
-func (t taint) tags() []string {
-	return slices.DeleteFunc(strings.Split(t.value, ".")[1:], func(tag string) bool { return !tagPattern.MatchString(tag) })
-}
-
-func (t taint) mayBeFor(volume fault.Volume) bool {
-	tags := t.tags()
-	return t.on && (len(tags) == 0 || slices.Contains(tags, tagOf(volume)))
-}
 
 func ours(t corev1.Taint) bool { return t.Key == policy.Taint }
 

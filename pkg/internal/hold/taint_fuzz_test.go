@@ -27,8 +27,8 @@ func FuzzNodeRoundTrip(f *testing.F) {
 			{Name: corev1.UniqueVolumeName("kubernetes.io/iscsi/" + handle)},
 			{Name: corev1.UniqueVolumeName("kubernetes.io/csi/" + driver + "^" + handle)},
 		}
-		if got, on := Stated(&node); !on || !got.Equal(deadline) || !slices.Equal(taintOf(&node).tags(), []string{tagOf(volume)}) {
-			t.Errorf("%v gave the deadline %v and the tags %q", node.Spec.Taints, got, taintOf(&node).tags())
+		if got, on := Stated(&node); !on || !got.Equal(deadline) || !strings.HasSuffix(taintOf(&node).value, "."+tagOf(volume)) {
+			t.Errorf("%v gave the deadline %v", node.Spec.Taints, got)
 		}
 		if got := attachedTo(&node); !slices.Equal(got, []fault.Volume{volume}) {
 			t.Errorf("%v gave %v", node.Status.VolumesAttached, got)

@@ -26,7 +26,7 @@ func TestARequestThatTimesOutIsAFailure(t *testing.T) {
 	if err := release(ctx, client, "node"); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("a release with no answer gave %v", err)
 	}
-	if _, err := New(client, "node", slog.New(slog.DiscardHandler)).level(ctx); !errors.Is(err, context.DeadlineExceeded) {
+	if err := New(client, Fleet{}, "node", nil, slog.New(slog.DiscardHandler)).level(ctx); !errors.Is(err, context.DeadlineExceeded) {
 		t.Errorf("a hold with no answer gave %v", err)
 	}
 }

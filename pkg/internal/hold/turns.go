@@ -2,7 +2,6 @@ package hold
 
 import (
 	"context"
-	"errors"
 	"log/slog"
 	"math/rand/v2"
 	"sync"
@@ -17,45 +16,39 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-// Demand is why a node wants a turn.
-type Demand int
+// demand is why a node wants a turn.
+type demand int
 
-// The demands.
 const (
-	NoDemand Demand = iota
-	ToTaint
-	// Tainted is for a node that has the taint, or may yet get it from a write that timed out. It may have a Lease already.
-	Tainted
+	noDemand demand = iota
+	toTaint
+	// tainted is for a node that has the taint, or may yet get it from a write that timed out. It may have a Lease already.
+	tainted
 )
 
-// Turn is a node's permission to be tainted.
-type Turn struct {
-	// Limit is how many nodes may be tainted at once, or zero if that is not known yet or is all of them.
-	Limit   int
-	Trouble policy.Trouble
-
+// turn is a node's permission to be tainted.
+type turn struct {
+	// limit is how many nodes may be tainted at once, or zero if that is not known yet or is all of them.
+	limit     int
+	trouble   policy.Trouble
 	needless  bool
 	confirmed time.Time
 }
 
-// Granted reports whether the node may be tainted now. A turn that was last confirmed before since does not count.
-func (t Turn) Granted(since, now time.Time) bool {
-	return t.needless || !t.confirmed.Before(policy.Latest(since, now.Add(-turnValidity)))
-}
+func (t turn) granted(now time.Time) bool { return t.needless || now.Sub(t.confirmed) < turnValidity }
 
-// Turns keeps to maxHeldNodes. The fleet has that many numbered Leases, and a node takes any one before it is tainted.
-type Turns struct {
-	config  *config.Source
-	log     *slog.Logger
-	look    wake.Signal
-	changed wake.Signal
+// turns keeps to maxHeldNodes. The fleet has that many numbered Leases, and a node takes any one before it is tainted.
+type turns struct {
+	config    *config.Source
+	log       *slog.Logger
+	look      wake.Signal
+	attempted func()
 
 	mu     sync.Mutex
-	demand Demand
-	since  time.Time
-	turn   Turn
+	demand demand
+	turn   turn
 
-	// Only Run uses the rest.
+	// Only run uses the rest.
 	leases leases
 	// held names the Lease that this node has, or may have after a write that failed.
 	held string
@@ -63,63 +56,52 @@ type Turns struct {
 	nodes   int
 	counted time.Time
 	// next is the Lease to try next. It starts at random, so that the nodes try different ones.
-	next         int
-	deniedSince  time.Time
-	toldOfRights bool
+	next int
 }
 
-// NewTurns returns turns that are granted only while Run runs, or always if the fleet is zero.
-func NewTurns(client rest.Interface, fleet Fleet, node string, cfg *config.Source, log *slog.Logger) *Turns {
-	return &Turns{
-		config: cfg, log: log, look: wake.New(), changed: wake.New(), turn: Turn{needless: fleet == Fleet{}},
+// newTurns returns turns that are granted only while run runs, or always if the fleet is zero.
+func newTurns(client rest.Interface, fleet Fleet, node string, cfg *config.Source, log *slog.Logger, attempted func()) *turns {
+	return &turns{
+		config: cfg, log: log, look: wake.New(), attempted: attempted, turn: turn{needless: fleet == Fleet{}},
 		leases: leases{client: client, fleet: fleet, node: node}, next: rand.IntN(1 << 30),
 	}
 }
 
-// Want asks for a turn that has been confirmed after since, or with NoDemand gives the turn back.
-func (t *Turns) Want(demand Demand, since time.Time) {
+func (t *turns) want(why demand) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if (demand == NoDemand) != (t.demand == NoDemand) || since.After(t.since) {
+	if (why == noDemand) != (t.demand == noDemand) {
 		t.look.Raise()
 	}
-	t.demand, t.since = demand, since
-	if demand == NoDemand {
-		t.turn = Turn{needless: t.turn.needless}
+	if t.demand = why; why == noDemand {
+		t.turn = turn{needless: t.turn.needless}
 	}
 }
 
-// Turn returns the node's turn.
-func (t *Turns) Turn() Turn {
+func (t *turns) current() turn {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.turn
 }
 
-// Changed is signalled after each attempt to get or keep a turn. It serves one receiver.
-func (t *Turns) Changed() <-chan struct{} { return t.changed }
-
-func (t *Turns) wanted() Demand {
+func (t *turns) wanted() demand {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	return t.demand
 }
 
-// Run gets, renews and gives back the node's turn until ctx ends. It leaves a tainted node's Lease for the next agent.
-func (t *Turns) Run(ctx context.Context) {
-	if t.Turn().needless {
+// run gets, renews and gives back the node's turn until ctx ends. It leaves a tainted node's Lease for the next agent.
+func (t *turns) run(ctx context.Context) {
+	if t.current().needless {
 		t.log.Info("maxHeldNodes is not in force, since --daemonset is not set; the chart sets it")
 		return
 	}
 	for failures := 0; ctx.Err() == nil; {
 		var again <-chan time.Time
-		switch demand := t.wanted(); {
-		case demand == NoDemand && t.giveBack(ctx):
+		switch why := t.wanted(); {
+		case why == noDemand && t.giveBack(ctx):
 			failures = 0
-			if !t.toldOfRights {
-				t.deniedSince = time.Time{}
-			}
-		case demand != NoDemand && t.attempt(ctx, demand):
+		case why != noDemand && t.attempt(ctx, why):
 			failures, again = 0, time.After(renewalPause)
 		default:
 			again = time.After(wait.Jitter(wake.Doubled(firstTurnPause, lastTurnPause, failures), 0.5))
@@ -131,7 +113,7 @@ func (t *Turns) Run(ctx context.Context) {
 		case <-again:
 		}
 	}
-	if t.wanted() == NoDemand {
+	if t.wanted() == noDemand {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), giveBackTime)
 		defer cancel()
 		t.giveBack(ctx)
@@ -139,7 +121,7 @@ func (t *Turns) Run(ctx context.Context) {
 }
 
 // giveBack reports whether the node is rid of its Lease. One that cannot be deleted expires.
-func (t *Turns) giveBack(ctx context.Context) bool {
+func (t *turns) giveBack(ctx context.Context) bool {
 	if t.held != "" && (time.Since(t.leases.lastSent) > leaseDuration || t.leases.giveBack(ctx, t.held) == nil) {
 		t.held = ""
 	}
@@ -147,26 +129,19 @@ func (t *Turns) giveBack(ctx context.Context) bool {
 }
 
 // attempt gets or renews the turn, and publishes the result.
-func (t *Turns) attempt(ctx context.Context, demand Demand) (granted bool) {
+func (t *turns) attempt(ctx context.Context, why demand) (granted bool) {
 	sent := time.Now()
-	limit, granted, err := t.take(ctx, demand)
-	// Go on without a limit only if the Leases were never readable. If losing the rights
-	// lifted the limit too, every waiting node would be tainted at once.
-	if errors.Is(err, errNoRights) && !t.leases.everRead {
-		granted, err = t.lacksRights(err), nil
-	} else {
-		t.deniedSince = time.Time{}
-	}
+	limit, granted, err := t.take(ctx, why)
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	defer t.changed.Raise()
-	if t.demand == NoDemand {
+	defer t.attempted()
+	if t.demand == noDemand {
 		return granted
 	}
-	if err != nil && !t.turn.Trouble.Failing() {
+	if err != nil && !t.turn.trouble.Failing() {
 		t.log.Warn("cannot get or keep a turn to taint the node; trying again", "error", err)
 	}
-	t.turn.Limit, t.turn.Trouble = limit, pods.TroubleAfter(t.turn.Trouble, err, sent)
+	t.turn.limit, t.turn.trouble = limit, pods.TroubleAfter(t.turn.trouble, err, sent)
 	switch {
 	case granted:
 		t.turn.confirmed = sent
@@ -176,21 +151,7 @@ func (t *Turns) attempt(ctx context.Context, demand Demand) (granted bool) {
 	return granted
 }
 
-// lacksRights reports whether the denials have lasted, as with an earlier release's RBAC.
-// An API server that is starting also denies everything, but only for a moment.
-func (t *Turns) lacksRights(denial error) bool {
-	if t.deniedSince.IsZero() {
-		t.deniedSince = time.Now()
-	}
-	lasting := time.Since(t.deniedSince) > refusalPause
-	if lasting && !t.toldOfRights {
-		t.toldOfRights = true
-		t.log.Warn("maxHeldNodes is not in force; the chart's RBAC has the rights that it needs", "error", denial)
-	}
-	return lasting
-}
-
-func (t *Turns) take(ctx context.Context, demand Demand) (limit int, granted bool, err error) {
+func (t *turns) take(ctx context.Context, why demand) (limit int, granted bool, err error) {
 	setting := t.config.Current().MaxHeldNodes
 	if setting == config.AllNodes {
 		return 0, true, nil
@@ -205,7 +166,7 @@ func (t *Turns) take(ctx context.Context, demand Demand) (limit int, granted boo
 	if limit = setting.Of(t.nodes); t.nodes > 0 && limit >= t.nodes {
 		return 0, true, nil
 	}
-	if t.held == "" && demand == Tainted {
+	if t.held == "" && why == tainted {
 		if t.held, err = t.leases.findOwn(ctx); err != nil {
 			return limit, false, err
 		}
@@ -224,7 +185,7 @@ func (t *Turns) take(ctx context.Context, demand Demand) (limit int, granted boo
 	return limit, granted, err
 }
 
-func (t *Turns) claim(ctx context.Context, name string) (granted bool, err error) {
+func (t *turns) claim(ctx context.Context, name string) (granted bool, err error) {
 	lease, err := t.leases.get(ctx, name)
 	if err != nil {
 		return false, err

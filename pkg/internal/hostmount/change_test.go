@@ -7,11 +7,13 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
@@ -23,8 +25,8 @@ func check(t *testing.T, err error) {
 }
 
 func mountPoint(t *testing.T) string {
-	path := t.TempDir() + "/mount"
-	check(t, os.Mkdir(path, 0o755))
+	path := t.TempDir() + "/pods/mount"
+	check(t, os.MkdirAll(path, 0o755))
 	t.Cleanup(func() {
 		for unix.Unmount(path, unix.MNT_DETACH) == nil {
 		}
@@ -34,9 +36,14 @@ func mountPoint(t *testing.T) string {
 
 func top(t *testing.T, path string) mounts.Mount {
 	t.Helper()
-	m, err := mountAt(path)
-	check(t, err)
+	m, _ := topAt(path)
 	return m
+}
+
+// change makes one, and returns what was done.
+func change(what fault.MountChange) (made []fault.MountChange, err error) {
+	dir, _, _ := strings.Cut(what.Path, "/pods/")
+	return applyAll(kubelet.Dir(dir), []fault.MountChange{what})
 }
 
 // mountFUSE makes a connection whose daemon never answers, and returns what ends it.
@@ -53,7 +60,8 @@ func mountFUSE(t *testing.T, path string) (device fault.Device, end func()) {
 func TestOnlyTheDeadMountThatWasMeantIsDetached(t *testing.T) {
 	path := mountPoint(t)
 	clearing := func(at string, device fault.Device) error {
-		return apply(t.Context(), fault.MountChange{Action: fault.Clear, Path: at, Device: device})
+		_, err := change(fault.MountChange{Action: fault.Clear, Path: at, Device: device})
+		return err
 	}
 	refused := func(why, at string, device fault.Device) {
 		t.Helper()
@@ -65,7 +73,7 @@ func TestOnlyTheDeadMountThatWasMeantIsDetached(t *testing.T) {
 	refused("the connection is up", path, device)
 	end()
 	refused("another device was meant", path, device+1)
-	link := t.TempDir() + "/link"
+	link := filepath.Dir(path) + "/link"
 	check(t, os.Symlink(path, link))
 	refused("the path is a link", link, device)
 
@@ -81,38 +89,33 @@ func TestOnlyTheDeadMountThatWasMeantIsDetached(t *testing.T) {
 }
 
 func TestAPlugStopsWritesToTheDisk(t *testing.T) {
-	for action, want := range map[fault.MountAction]error{fault.PlugStaging: unix.ENOTCONN, fault.PlugTarget: unix.EROFS} {
+	for action, want := range map[fault.MountAction]error{fault.PlugStaging: unix.ENOTCONN, fault.Fill: unix.EROFS} {
 		path := mountPoint(t)
-		check(t, apply(t.Context(), fault.MountChange{Action: action, Path: path}))
+		_, err := change(fault.MountChange{Action: action, Path: path})
+		check(t, err)
 		if err := os.WriteFile(path+"/file", nil, 0o644); !errors.Is(err, want) {
 			t.Errorf("after %s a write gave %v, want %v", action, err, want)
 		}
 		for _, needless := range []string{path, path + "-that-has-gone"} {
-			if err := apply(t.Context(), fault.MountChange{Action: action, Path: needless}); !errors.Is(err, errNotNeeded) {
-				t.Errorf("%s on %s gave %v", action, needless, err)
+			if made, err := change(fault.MountChange{Action: action, Path: needless}); len(made) > 0 || err != nil {
+				t.Errorf("%s on %s gave %v, %v", action, needless, made, err)
 			}
 		}
-		check(t, apply(t.Context(), fault.MountChange{Action: fault.Clear, Path: path, Device: top(t, path).Device}))
-		if top(t, path).Path == path {
+		_, err = change(fault.MountChange{Action: fault.Clear, Path: path, Device: top(t, path).Device})
+		if check(t, err); top(t, path).Path == path {
 			t.Errorf("after %s and a clear, a mount is left", action)
 		}
 	}
 }
 
-func TestAPlugReachesBindsOfTheBareDirectoryAndIsClearedWithThem(t *testing.T) {
-	target, staging := mountPoint(t), filepath.Dir(mountPoint(t))+"/globalmount"
-	check(t, os.Mkdir(staging, 0o755))
-	t.Cleanup(func() { _ = unix.Unmount(staging, unix.MNT_DETACH) })
-	check(t, unix.Mount(staging, target, "", unix.MS_BIND, ""))
-	plugging := fault.MountChange{Action: fault.PlugStaging, Path: staging}
-	if check(t, apply(t.Context(), plugging)); !top(t, target).Plug {
-		t.Fatal("the plug has not reached the bind")
+func TestAPlugSparesAVolumesNextStaging(t *testing.T) {
+	path := mountPoint(t)
+	check(t, os.WriteFile(filepath.Dir(path)+"/vol_data.json", nil, 0o644))
+	current, _ := kubelet.StagedIn(filepath.Dir(path))
+	if made, err := change(fault.MountChange{Action: fault.PlugStaging, Path: path, Staging: fault.StagingID{Inode: current.Inode + 1}}); len(made) > 0 || err != nil {
+		t.Errorf("a plug for another staging gave %v, %v", made, err)
 	}
-	check(t, apply(t.Context(), fault.MountChange{Action: fault.Clear, Path: target, Device: top(t, target).Device}))
-	if top(t, staging).Plug {
-		t.Error("the staging directory has kept its plug, so the agent need not put it back")
-	}
-	if check(t, apply(t.Context(), plugging)); top(t, target).Path == target {
-		t.Errorf("the target still has %+v", top(t, target))
+	if made, err := change(fault.MountChange{Action: fault.PlugStaging, Path: path, Staging: current}); len(made) != 1 || !top(t, path).Plug {
+		t.Errorf("a plug for this staging gave %v, %v", made, err)
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -24,67 +25,34 @@ const HelperCommand = "mount-helper"
 
 // request has one job, and goes through a pipe: a remount's has Secrets.
 type request struct {
-	Dir      kubelet.Dir
-	Change   *fault.MountChange
-	Reattach *fault.Reattach
-	Remount  *fault.Remount
-	Unseal   bool
+	Dir     kubelet.Dir
+	Changes []fault.MountChange
+	Repair  *fault.Repair
 }
 
 type reply struct {
-	Changed              bool
-	Holders              []fault.Holder
-	Remounted            fault.Remounted
-	Error                string
-	TryAgain, Unanswered bool
-}
-
-// helperError is an error that has come through the pipe.
-type helperError struct {
-	text                 string
-	tryAgain, unanswered bool
-}
-
-func (e helperError) Error() string { return e.text }
-
-func (e helperError) Is(target error) bool {
-	return e.tryAgain && target == fault.ErrTryAgain || e.unanswered && target == fault.ErrUnanswered
+	Made     []fault.MountChange
+	Repaired fault.Repaired
+	Failure  fault.Failure
 }
 
 // Changer changes the mounts of kubelet's pods. It needs hostPID, CAP_SYS_ADMIN and CAP_SYS_CHROOT.
-// All of its methods except Remount return as soon as ctx ends.
+// Its methods kill their helper and return as soon as ctx ends.
 type Changer struct{ Dir kubelet.Dir }
 
-// Change reports whether it has changed anything.
-func (c Changer) Change(ctx context.Context, change fault.MountChange) (changed bool, err error) {
-	r, err := run(ctx, request{Dir: c.Dir, Change: &change}, 0)
-	return r.Changed, err
+// Change returns the changes that were needed, and were made.
+func (c Changer) Change(ctx context.Context, changes []fault.MountChange) (made []fault.MountChange, err error) {
+	r, err := run(ctx, request{Dir: c.Dir, Changes: changes})
+	return r.Made, err
 }
 
-// Reattach returns the processes that keep a dead mount all the same. With none and no error, each
-// of the pod's containers has been seen to have only live mounts of the volumes. It may be repeated.
-func (c Changer) Reattach(ctx context.Context, what fault.Reattach) ([]fault.Holder, error) {
-	r, err := run(ctx, request{Dir: c.Dir, Reattach: &what}, 0)
-	return r.Holders, err
+// Repair leaves the targets of its remount sealed, and perhaps bare: the guard sees to those. An error is for all pods.
+func (c Changer) Repair(ctx context.Context, what fault.Repair) (fault.Repaired, error) {
+	r, err := run(ctx, request{Dir: c.Dir, Repair: &what})
+	return r.Repaired, err
 }
 
-// Remount takes up to tidyTime after ctx has ended, to leave no path bare. Call Unseal afterwards in any case.
-func (c Changer) Remount(ctx context.Context, what fault.Remount) (fault.Remounted, error) {
-	r, err := run(ctx, request{Dir: c.Dir, Remount: &what}, tidyTime)
-	if replied := errors.As(err, new(helperError)); err != nil && !replied {
-		err = fmt.Errorf("%w; %w", err, fault.ErrUnanswered)
-	}
-	return r.Remounted, err
-}
-
-// Unseal finishes what remounts have left, whichever agent began them. It fails with ErrTryAgain if a seal has to stay for now.
-func (c Changer) Unseal(ctx context.Context) error {
-	_, err := run(ctx, request{Dir: c.Dir, Unseal: true}, 0)
-	return err
-}
-
-// run asks the helper to stop when ctx ends, and kills it after grace.
-func run(ctx context.Context, job request, grace time.Duration) (reply, error) {
+func run(ctx context.Context, job request) (reply, error) {
 	var in bytes.Buffer
 	if err := gob.NewEncoder(&in).Encode(job); err != nil {
 		return reply{}, err
@@ -94,17 +62,17 @@ func run(ctx context.Context, job request, grace time.Duration) (reply, error) {
 		return reply{}, err
 	}
 	defer answers.Close()
+	// A helper must not work beside the next agent. The kernel kills it when the thread that started it ends.
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
 	cmd := exec.Command("/proc/self/exe", HelperCommand)
-	cmd.Args[0], cmd.Stdin, cmd.Stdout = "fusewatch", &in, out
+	cmd.Args[0], cmd.Stdin, cmd.Stdout, cmd.SysProcAttr = "fusewatch", &in, out, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	err = cmd.Start()
 	_ = out.Close()
 	if err != nil {
 		return reply{}, fmt.Errorf("start the mount helper: %w", err)
 	}
-	defer context.AfterFunc(ctx, func() {
-		_ = cmd.Process.Signal(syscall.SIGTERM)
-		_ = answers.SetReadDeadline(time.Now().Add(grace))
-	})()
+	defer context.AfterFunc(ctx, func() { _ = answers.SetReadDeadline(time.Now()) })()
 	var r reply
 	err = gob.NewDecoder(answers).Decode(&r)
 	reap(cmd, err == nil)
@@ -113,8 +81,8 @@ func run(ctx context.Context, job request, grace time.Duration) (reply, error) {
 		return reply{}, fmt.Errorf("the mount helper has not finished: %w", ctx.Err())
 	case err != nil:
 		return reply{}, fmt.Errorf("the mount helper gave no answer: %w", err)
-	case r.Error != "":
-		return r, helperError{r.Error, r.TryAgain, r.Unanswered}
+	case r.Failure.Text != "":
+		return r, errors.New(r.Failure.Text)
 	default:
 		return r, nil
 	}

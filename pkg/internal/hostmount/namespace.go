@@ -105,12 +105,6 @@ func (n *namespace) table() (table *mounts.Table, err error) {
 	return table, err
 }
 
-// mayHave looks for some mounts from outside a namespace. In doubt, they are there.
-func mayHave(process kubelet.Process, find func(*mounts.Table) [][]mounts.Attachment) bool {
-	table, err := mounts.ReadUntrusted("/proc/" + process.PID + "/mountinfo")
-	return errors.Is(err, mounts.ErrTooLarge) || err == nil && len(find(table)) > 0
-}
-
 // descriptorPath names a descriptor for a call that takes only paths, on a namespace's thread.
 func descriptorPath(fd int) string { return fmt.Sprint("thread-self/fd/", fd) }
 

@@ -33,30 +33,68 @@ type liveVolume struct {
 	allowed string
 }
 
-func reattach(ctx context.Context, dir kubelet.Dir, what fault.Reattach) ([]fault.Holder, error) {
-	if err := canSwap(); err != nil {
-		return nil, err
-	}
-	l, err := awaitLock(ctx, dir.PodFolder(what.Pod))
-	if err != nil {
-		return nil, err
-	}
-	defer l.release()
-	r := &reattachment{Reattach: what, dir: dir, live: map[fault.Device][]liveVolume{}}
-	if err := r.findSources(); err != nil {
-		return nil, err
-	}
+// reattach says for each pod whether its containers have been seen to have only live mounts of the volumes. It may be repeated.
+func reattach(ctx context.Context, dir kubelet.Dir, pods []fault.Reattach) map[fault.PodUID]fault.Failure {
+	results, asked := map[fault.PodUID]fault.Failure{}, map[fault.Device]error{}
+	var prepared []*reattachment
 	// With kubelet's binds first, a container that starts after the processes have been listed gets a live mount.
-	if err := r.renewBinds(); err != nil {
-		return nil, err
+	for _, what := range pods {
+		r := &reattachment{Reattach: what, dir: dir, live: map[fault.Device][]liveVolume{}}
+		err := r.findSources()
+		if err == nil {
+			err = r.renewBinds()
+		}
+		if results[r.Pod] = fault.FailureOf(err); err == nil {
+			prepared = append(prepared, r)
+		}
 	}
-	foreign, err := inEachContainer(r.dir.ProcessesByPod()[r.Pod], func(n *namespace) error {
-		return n.untilNoneIsLeft(under(r.isDeadVolume), func(stack []mounts.Attachment) error { return r.swapInContainer(n, stack) })
+	processes := dir.ProcessesByPod()
+	for _, r := range prepared {
+		err := r.swapInContainers(processes[r.Pod])
+		if err == nil {
+			err = r.checkAnswers(ctx, asked)
+		}
+		results[r.Pod] = fault.FailureOf(err)
+	}
+	return results
+}
+
+func (r *reattachment) swapInContainers(processes []kubelet.Process) error {
+	deadVolumes := under(r.isDeadVolume)
+	foreign, err := inEachContainer(processes, func(n *namespace) error {
+		if err := n.untilNoneIsLeft(deadVolumes, func(stack []mounts.Attachment) error { return r.swapInContainer(n, stack) }); err != nil {
+			return err
+		}
+		return r.swapSeals(n)
 	})
-	if err != nil {
-		return nil, err
+	for _, process := range foreign {
+		if process.MayHave(func(table *mounts.Table) bool { return len(deadVolumes(table)) > 0 }) {
+			return fmt.Errorf("%v has a mount in a user namespace there", process)
+		}
 	}
-	return append(r.holdersIn(foreign), r.lost().holdersAmong(r.dir.ProcessesByPod()[r.Pod])...), r.checkAnswers(ctx)
+	return err
+}
+
+// swapSeals is for a container that has started while its target was bare.
+func (r *reattachment) swapSeals(n *namespace) error {
+	for _, volumes := range r.live {
+		for _, v := range volumes {
+			if place, _ := r.dir.Locate(v.root); place.Kind != fault.CSI {
+				continue
+			}
+			seal := folderBeneath(v.root, r.host)
+			err := n.untilNoneIsLeft(func(table *mounts.Table) [][]mounts.Attachment { return stacksOn(seal, table) }, func(old []mounts.Attachment) error {
+				if err := checkSwappable(old, r.host); err != nil {
+					return err
+				}
+				return n.swap(old, v.source, propagationLike(old[len(old)-1]))
+			})
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return nil
 }
 
 func (r *reattachment) findSources() (err error) {
@@ -64,7 +102,7 @@ func (r *reattachment) findSources() (err error) {
 		return err
 	}
 	for _, swap := range r.Swaps {
-		root := swap.Live
+		root := cmp.Or(swap.Live, r.dir.TargetPath(r.Pod, swap.Name))
 		// Some drivers publish a link to a mount of their own.
 		if m, _ := r.host.Containing(root); !m.IsFUSE() {
 			if to, err := os.Readlink(root); err == nil && path.IsAbs(to) {
@@ -211,36 +249,14 @@ func (r *reattachment) rebind(host *namespace, old mounts.Attachment) error {
 	return unix.MoveMount(clone, "", unix.AT_FDCWD, old.Path, unix.MOVE_MOUNT_F_EMPTY_PATH)
 }
 
-// holdersIn names the processes that have a dead mount in a namespace which may not be entered.
-func (r *reattachment) holdersIn(foreign []kubelet.Process) (holders []fault.Holder) {
-	for _, process := range foreign {
-		if len(holders) < maxHolders && mayHave(process, under(r.isDeadVolume)) {
-			holders = append(holders, holder(process, fault.UserNamespace))
-		}
-	}
-	return holders
-}
-
-func (r *reattachment) lost() (l lost) {
-	below := newUndersides()
-	defer below.close()
-	for _, swap := range r.Swaps {
-		// A connection that nothing holds has gone, and another file system may have its number.
-		if ended(mounts.Mount{Device: swap.Dead, Type: "fuse"}) {
-			l.devices = append(l.devices, swap.Dead)
-		}
-		if directory, sealed := below.sealed(swap.Live); sealed {
-			l.directories = append(l.directories, directory)
-		}
-	}
-	return l
-}
-
-// checkAnswers asks each daemon whose mount the containers have been given.
-func (r *reattachment) checkAnswers(ctx context.Context) error {
+// checkAnswers asks each daemon whose mount the containers have been given, unless it has been asked for another pod.
+func (r *reattachment) checkAnswers(ctx context.Context, asked map[fault.Device]error) error {
 	for _, volumes := range r.live {
 		for _, v := range volumes {
-			if err := awaitAnswer(ctx, v.mount); err != nil {
+			if _, known := asked[v.mount.Device]; !known {
+				asked[v.mount.Device] = awaitAnswer(ctx, v.mount)
+			}
+			if err := asked[v.mount.Device]; err != nil {
 				return fmt.Errorf("%w: %w", err, fault.ErrTryAgain)
 			}
 		}

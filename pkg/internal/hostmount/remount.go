@@ -1,16 +1,15 @@
 package hostmount
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"path/filepath"
 	"slices"
-	"strings"
+	"sync"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/bare"
 	"github.com/fusewatch/fusewatch/pkg/internal/drivers"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
@@ -19,121 +18,123 @@ import (
 )
 
 // remounting has a driver mount one volume again. kubelet knows nothing of that, and may start or stop a pod at any moment.
+// The volume's own targets are sealed throughout. The guard sees to any pod that kubelet publishes from the bare staging directory.
 type remounting struct {
 	fault.Remount
-	plugin *drivers.Plugin
-	guard  *guard
+	dir     kubelet.Dir
+	disk    *bare.Disk
+	plugin  *drivers.Plugin
+	changed chan struct{} // is sent to after each change of the host's mounts
+
+	hadMount map[fault.PodUID]bool
+	results  map[fault.PodUID]fault.Failure
+	setAside []fault.MountChange
 }
 
-func remount(ctx context.Context, dir kubelet.Dir, what fault.Remount) (fault.Remounted, error) {
-	// A volume is of no use to running containers unless it can be swapped in.
-	if err := canSwap(); err != nil {
-		return nil, err
+// remount has no result for a target that it has not got round to, or that kubelet has unpublished.
+func remount(ctx context.Context, dir kubelet.Dir, what fault.Remount) (map[fault.PodUID]fault.Failure, []fault.MountChange) {
+	r := &remounting{
+		Remount: what, dir: dir, disk: bare.NewDisk(dir), changed: make(chan struct{}),
+		hadMount: map[fault.PodUID]bool{}, results: map[fault.PodUID]fault.Failure{},
 	}
-	plugin, err := drivers.Connect(ctx, what.Endpoint)
-	if err != nil {
-		return nil, err
-	}
-	defer plugin.Close()
-	g, err := newGuard(dir, what.Volume)
-	if err != nil {
-		return nil, err
-	}
-	// What cannot be unsealed yet is left to unsealAbandoned.
-	defer g.finish()
-	r := &remounting{what, plugin, g}
-	results := fault.Remounted{}
-	if err := r.takePaths(ctx, results); err != nil {
-		return results, err
-	}
-	if r.Stage != nil && len(r.Targets) > 0 {
-		if err := r.stage(ctx); err != nil {
-			if plugin.Unanswered {
-				err = fmt.Errorf("%w; %w", err, fault.ErrUnanswered)
+	defer r.disk.Close()
+	if err := r.run(ctx); err != nil {
+		for _, t := range r.Targets {
+			if _, known := r.results[t.Pod]; !known {
+				r.results[t.Pod] = fault.FailureOf(err)
 			}
-			return results, err
 		}
 	}
-	return results, r.publishAll(ctx, results)
+	return r.results, r.setAside
 }
 
-// takePaths drops each target that cannot be sealed, with the reason. The order of the locks is the same in every agent.
-func (r *remounting) takePaths(ctx context.Context, results fault.Remounted) error {
-	if err := r.guard.takeStaging(ctx); err != nil {
+func (r *remounting) run(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, callsTime)
+	defer cancel()
+	if r.plugin, err = drivers.Connect(ctx, r.Endpoint); err != nil {
 		return err
 	}
-	all := slices.SortedFunc(slices.Values(r.Targets), func(a, b fault.Target) int { return strings.Compare(string(a.Pod), string(b.Pod)) })
-	r.Targets = nil
-	for _, t := range all {
-		switch err := r.guard.takeTarget(ctx, t.Pod, t.Name); {
-		case err == nil:
-			r.Targets = append(r.Targets, t)
-		case errors.Is(err, fault.ErrTryAgain):
+	defer r.plugin.Close()
+	watch, err := followHost()
+	if err != nil {
+		return err
+	}
+	var notifier sync.WaitGroup
+	defer notifier.Wait()
+	defer cancel()
+	notifier.Go(func() { watch.Notify(ctx, r.changed) })
+
+	r.sealTargets()
+	if r.Stage != nil && len(r.Targets) > 0 {
+		if err := r.stage(ctx); err != nil {
 			return err
-		default:
-			results[t.Pod] = err.Error()
 		}
 	}
-	return nil
+	return r.publishAll(ctx)
+}
+
+// sealTargets drops each target that cannot be sealed, with the reason. A seal also keeps kubelet from
+// finishing an unpublish, and so from unstaging the volume meanwhile.
+func (r *remounting) sealTargets() {
+	r.Targets = slices.DeleteFunc(slices.Clone(r.Targets), func(t fault.Target) bool {
+		path := r.dir.TargetPath(t.Pod, t.Name)
+		err := r.rescue(path)
+		if err == nil {
+			err = r.disk.Seal(path)
+		}
+		if _, r.hadMount[t.Pod] = topAt(path); err != nil {
+			r.results[t.Pod] = fault.FailureOf(err)
+		}
+		return err != nil
+	})
+}
+
+// rescue comes before any call about a path. A seal does not protect files, and some drivers delete them.
+func (r *remounting) rescue(path string) error {
+	made, err := setAside(r.disk, path)
+	if r.setAside = append(r.setAside, made...); errors.Is(err, errNotDead) {
+		return nil // no call will be made for it
+	}
+	return err
 }
 
 func (r *remounting) stage(ctx context.Context) error {
-	g, path := r.guard, r.guard.staging
+	path := r.dir.StagingPath(r.Volume)
 	if top, mounted := topAt(path); mounted && !ended(top) {
-		return awaitAnswer(ctx, top) // the driver or another agent has been quicker
-	}
-	if err := r.checkAllDead(); err != nil {
-		return err
-	}
-	if err := unlessMissing(g.below.checkEmpty(path)); err != nil {
-		return err
+		return awaitAnswer(ctx, top) // the driver has been quicker
 	}
 	request, err := withContext(*r.Stage, filepath.Dir(path), r.Volume)
 	if err != nil {
 		return err
 	}
-	g.keepDeadMount(path)
-	if r.AwaitedBy == "" {
-		return r.unstageAndStage(ctx, request)
-	}
-	// The guard ends with this process, and the pod would then start on the bare directory. A seal stays.
-	if err := errors.Join(makeDirectory(path), g.below.seal(path)); err != nil {
+	if err := r.checkAllDead(); err != nil {
 		return err
 	}
-	err = r.unstageAndStage(ctx, request)
-	if err == nil || errors.Is(err, fault.ErrTryAgain) || r.plugin.Unanswered || ctx.Err() != nil {
+	if err := r.rescue(path); err != nil {
 		return err
 	}
-	return fmt.Errorf("%w; the staging directory was kept immutable for pods that may be waiting for the volume, such as %s; "+
-		"if the driver has to remove that directory, cordon the node and delete those pods", err, r.AwaitedBy)
-}
-
-func (r *remounting) unstageAndStage(ctx context.Context, request fault.Request) error {
-	g, path := r.guard, r.guard.staging
-	unstage := func() error { return r.plugin.Unstage(ctx, r.Volume.Handle, path, request) }
 	// Some drivers leave the dead mount, some fail on it, and some mount nothing until an unstage has succeeded.
-	unstaged := g.during(path, unstage)
+	unstaged := r.plugin.Unstage(ctx, r.Volume.Handle, path, request)
 	// An unstage that may yet be carried out would take the new mount away.
-	if errors.Is(unstaged, fault.ErrTryAgain) || r.plugin.Unanswered || ctx.Err() != nil {
-		return cmp.Or(unstaged, ctx.Err())
+	if errors.Is(unstaged, fault.ErrTryAgain) || r.plugin.Unanswered {
+		return unstaged
 	}
-	if live, err := r.empty(ctx, path); live || err != nil {
+	if live, err := empty(ctx, path); live || err != nil {
 		return err
 	}
 	// A driver that stages when it publishes may have served a new pod meanwhile.
 	if unstaged != nil && r.checkAllDead() == nil {
-		unstaged = g.during(path, unstage)
-		if r.plugin.Unanswered {
+		if unstaged = r.plugin.Unstage(ctx, r.Volume.Handle, path, request); r.plugin.Unanswered {
 			return unstaged
 		}
 	}
-	if err := makeDirectory(path); err != nil {
+	if err := bare.Make(path); err != nil {
 		return err
 	}
-	if err := g.during(path, func() error { return r.plugin.Stage(ctx, r.Volume.Handle, path, request) }); err != nil {
+	if err := r.plugin.Stage(ctx, r.Volume.Handle, path, request); err != nil {
 		return err
 	}
-	err := r.checkMounted(ctx, "NodeStageVolume", path)
+	err = checkMounted(ctx, "NodeStageVolume", path)
 	if err != nil && unstaged != nil {
 		return fmt.Errorf("%w, after %w", err, unstaged)
 	}
@@ -146,52 +147,80 @@ func (r *remounting) checkAllDead() error {
 	if err != nil {
 		return err
 	}
-	for _, use := range r.guard.dir.CSIUses() {
-		if top, _ := table.Containing(use.Path); use.Volume == r.Volume && top.Path == use.Path && top.IsFUSE() && !ended(top) {
+	for _, use := range r.dir.CSIUses() {
+		if top, _ := table.Top(use.Path); use.Volume == r.Volume && top.IsFUSE() && !ended(top) {
 			return fmt.Errorf("the mount of the volume at %q is not dead, so the volume may not be unstaged", use.Path)
 		}
 	}
 	return nil
 }
 
-func (r *remounting) publishAll(ctx context.Context, results fault.Remounted) error {
+func (r *remounting) publishAll(ctx context.Context) error {
 	began := time.Now()
 	for _, t := range r.Targets {
-		if t.Publish == nil || time.Since(began) > publishingTime || ctx.Err() != nil || r.guard.isUnpublished(t) {
-			continue
-		}
-		switch err := r.publish(ctx, t); {
-		case err == nil:
-			results[t.Pod] = ""
-		case errors.Is(err, fault.ErrTryAgain):
-			return err
-		default:
-			results[t.Pod] = err.Error()
+		switch {
+		case t.Publish == nil:
+			r.results[t.Pod] = fault.Failure{}
+		case time.Since(began) < publishingTime && !r.isUnpublished(t):
+			err := r.publish(ctx, t)
+			if errors.Is(err, fault.ErrTryAgain) {
+				return err
+			}
+			r.results[t.Pod] = fault.FailureOf(err)
 		}
 	}
 	return nil
 }
 
+// isUnpublished tells kubelet's unmount of a target, which comes once the pod has no process, from a driver's.
+func (r *remounting) isUnpublished(t fault.Target) bool {
+	_, mounted := topAt(r.dir.TargetPath(t.Pod, t.Name))
+	return r.hadMount[t.Pod] && !mounted && len(r.dir.ProcessesByPod()[t.Pod]) == 0
+}
+
 func (r *remounting) publish(ctx context.Context, t fault.Target) error {
-	g, path := r.guard, r.guard.dir.TargetPath(t.Pod, t.Name)
+	path := r.dir.TargetPath(t.Pod, t.Name)
 	request, err := withContext(*t.Publish, filepath.Dir(path), r.Volume)
 	if err != nil {
 		return err
 	}
 	// Most drivers do nothing if the target has a mount, dead or not.
-	g.keepDeadMount(path)
-	if live, err := r.empty(ctx, path); live || err != nil {
+	if live, err := empty(ctx, path); live || err != nil {
 		return err
 	}
-	if err := g.during(path, func() error { return r.plugin.Publish(ctx, r.Volume.Handle, g.staging, path, request) }); err != nil {
+	published := make(chan error, 1)
+	go func() {
+		published <- r.plugin.Publish(ctx, r.Volume.Handle, r.dir.StagingPath(r.Volume), path, request)
+	}()
+	if err := r.restrictOnceMounted(t, published); err != nil {
 		return err
 	}
-	return r.checkMounted(ctx, "NodePublishVolume", path)
+	return checkMounted(ctx, "NodePublishVolume", path)
+}
+
+// restrictOnceMounted waits for a call to publish. A driver may mount long before it answers.
+func (r *remounting) restrictOnceMounted(t fault.Target, published <-chan error) (err error) {
+	path, restricted := r.dir.TargetPath(t.Pod, t.Name), false
+	for answered := false; !answered; {
+		select {
+		case failure := <-published:
+			answered, err = true, errors.Join(failure, err)
+		case <-r.changed:
+		}
+		// A bind of the bare staging directory would cover the seal, and the guard has left this target to the job.
+		if top, mounted := topAt(path); kubelet.IsBindOfStaging(top, r.Volume.ID()) {
+			err = errors.Join(err, bare.Unbind(top))
+		} else if mounted && !restricted {
+			host, _ := hostTable()
+			restricted, err = true, errors.Join(err, restrictFollowers(folderBeneath(path, host), r.dir.ProcessesByPod()[t.Pod]))
+		}
+	}
+	return err
 }
 
 // empty detaches a path's dead mounts. If it finds one that is not dead, the error says whether that works.
-func (r *remounting) empty(ctx context.Context, path string) (live bool, err error) {
-	if err := r.guard.makeBare(path); !errors.Is(err, errNotDead) {
+func empty(ctx context.Context, path string) (live bool, err error) {
+	if err := makeBare(path); !errors.Is(err, errNotDead) {
 		return false, err
 	}
 	top, _ := topAt(path)
@@ -199,7 +228,7 @@ func (r *remounting) empty(ctx context.Context, path string) (live bool, err err
 }
 
 // checkMounted believes the mount table and the daemon, and not the plugin's answer.
-func (r *remounting) checkMounted(ctx context.Context, call, path string) error {
+func checkMounted(ctx context.Context, call, path string) error {
 	top, mounted := topAt(path)
 	if !mounted || !top.IsFUSE() {
 		return fmt.Errorf("%s said OK, but no FUSE file system is mounted", call)
@@ -220,14 +249,6 @@ func withContext(request fault.Request, folder string, volume fault.Volume) (fau
 		request.MountOptions = append(slices.Clone(request.MountOptions), fmt.Sprintf("context=%q", record.SELinuxContext))
 	}
 	return request, nil
-}
-
-// makeDirectory gives a path the mode that kubelet does. Some drivers remove it when they unstage.
-func makeDirectory(path string) error {
-	if err := os.Mkdir(path, 0o750); !errors.Is(err, os.ErrExist) {
-		return err
-	}
-	return nil
 }
 
 // awaitAnswer probes a daemon. It leaves a thread behind if that does not answer.

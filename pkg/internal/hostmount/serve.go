@@ -3,69 +3,52 @@ package hostmount
 import (
 	"context"
 	"encoding/gob"
-	"errors"
 	"fmt"
 	"io"
-	"runtime"
-
-	"golang.org/x/sys/unix"
+	"runtime/debug"
+	"slices"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
-	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
-// Serve is the helper process's main function. It does one job. ctx must end on SIGTERM.
+// Serve is the helper process's main function. It does one job.
 func Serve(ctx context.Context, in io.Reader, out io.Writer) error {
+	debug.SetGCPercent(50) // its heap is mostly one mount table, and it shares the agent's memory limit
 	var r request
 	if err := gob.NewDecoder(in).Decode(&r); err != nil {
 		return fmt.Errorf("%s is for the agent's own use: %w", HelperCommand, err)
 	}
 	var answer reply
-	switch err := serve(ctx, r, &answer); {
-	case err == nil:
-		answer.Changed = true
-	case !errors.Is(err, errNotNeeded):
-		answer.Error, answer.TryAgain, answer.Unanswered = err.Error(), errors.Is(err, fault.ErrTryAgain), errors.Is(err, fault.ErrUnanswered)
-	}
+	answer.Failure = fault.FailureOf(r.Dir.OnHost(func() (err error) {
+		if r.Repair != nil {
+			answer.Repaired, err = repair(ctx, r.Dir, *r.Repair)
+		} else {
+			answer.Made, err = applyAll(r.Dir, r.Changes)
+		}
+		return err
+	}))
 	return gob.NewEncoder(out).Encode(answer)
 }
 
-func serve(ctx context.Context, r request, answer *reply) (err error) {
-	// The thread stays locked, so that nothing else ever runs in the other namespace.
-	runtime.LockOSThread()
-	if err := enterHost(r.Dir); err != nil {
-		return err
+func repair(ctx context.Context, dir kubelet.Dir, what fault.Repair) (result fault.Repaired, err error) {
+	// A volume is of no use to running containers unless it can be swapped in.
+	if err := canSwap(); err != nil {
+		return result, err
 	}
-	switch {
-	case r.Reattach != nil:
-		answer.Holders, err = reattach(ctx, r.Dir, *r.Reattach)
-	case r.Remount != nil:
-		answer.Remounted, err = remount(ctx, r.Dir, *r.Remount)
-	case r.Unseal:
-		err = unsealAbandoned(r.Dir)
-	case r.Change == nil:
-		err = errors.New("the request has no job")
-	case !r.Dir.Contains(r.Change.Path):
-		err = fmt.Errorf("%q is outside kubelet's directory", r.Change.Path)
-	default:
-		err = apply(ctx, *r.Change)
+	if what.Remount != nil {
+		result.Remounted, result.SetAside = remount(ctx, dir, *what.Remount)
 	}
-	return err
+	var due []fault.Reattach
+	for _, pod := range what.Reattaches {
+		if failure, tried := result.Remounted[pod.Pod]; !awaitsRemount(pod) || tried && failure.Text == "" {
+			due = append(due, pod)
+		}
+	}
+	result.Reattached = reattach(ctx, dir, due)
+	return result, nil
 }
 
-// enterHost moves this thread to the mount namespace of PID 1. What is mounted
-// or unmounted in the agent's own namespace would not reach kubelet.
-func enterHost(dir kubelet.Dir) error {
-	var here, there unix.Stat_t
-	if err := unix.Stat(string(dir), &here); err != nil {
-		return fmt.Errorf("stat %q: %w", dir, err)
-	}
-	if err := mounts.EnterHost(); err != nil {
-		return err
-	}
-	if unix.Stat(string(dir), &there) != nil || here.Dev != there.Dev || here.Ino != there.Ino {
-		return fmt.Errorf("PID 1 does not have kubelet's directory at %q", dir)
-	}
-	return nil
+func awaitsRemount(pod fault.Reattach) bool {
+	return slices.ContainsFunc(pod.Swaps, func(swap fault.Swap) bool { return swap.Live == "" })
 }

@@ -6,6 +6,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/bare"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
@@ -37,7 +38,7 @@ type source struct {
 
 // clone makes a detached copy, on the host's thread. The volume's contents are a container's to choose, so it follows no link.
 func (s source) clone() (int, error) {
-	root, err := open(s.root)
+	root, err := bare.Open(s.root)
 	if err != nil {
 		return -1, err
 	}
@@ -181,7 +182,7 @@ func (n *namespace) at(m mounts.Attachment, f func(mount int) error) error {
 		if err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, 0, &stat); err != nil {
 			return err
 		}
-		if stat.Mnt_id != uint64(m.ID) || stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 || deviceIn(stat) != m.Device {
+		if stat.Mnt_id != uint64(m.ID) || stat.Attributes&unix.STATX_ATTR_MOUNT_ROOT == 0 || fault.NewDevice(stat.Dev_major, stat.Dev_minor) != m.Device {
 			return errMoved
 		}
 		return f(fd)

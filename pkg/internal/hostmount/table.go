@@ -22,16 +22,10 @@ func hostTable() (*mounts.Table, error) {
 	return watch.Table()
 }
 
-func mountAt(path string) (mounts.Mount, error) {
+func topAt(path string) (top mounts.Mount, mounted bool) {
 	table, err := hostTable()
 	if err != nil {
-		return mounts.Mount{}, err
+		return mounts.Mount{}, false
 	}
-	top, _ := table.Containing(path)
-	return top, nil
-}
-
-func topAt(path string) (top mounts.Mount, mounted bool) {
-	top, err := mountAt(path)
-	return top, err == nil && top.Path == path
+	return table.Top(path)
 }

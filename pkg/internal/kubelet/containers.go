@@ -11,8 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
@@ -55,15 +53,12 @@ func SeesHostProcesses() bool {
 	return !InPod() || !SharesMounts("1") && string(comm) != "pause\n"
 }
 
-// Booted returns when the node's init process started. It needs hostPID.
-func Booted() time.Time {
+// Boot names this start of the node. A node that is a container keeps its kernel through a restart, but not its init process.
+func Boot() string {
+	kernel, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	stat, _ := os.ReadFile("/proc/1/stat")
-	started, known := startTime(stat)
-	var uptime unix.Timespec
-	if !known || unix.ClockGettime(unix.CLOCK_BOOTTIME, &uptime) != nil {
-		return time.Now()
-	}
-	return time.Now().Add(started - time.Duration(uptime.Nano()))
+	started, _ := startTime(stat)
+	return strings.TrimSpace(string(kernel)) + "+" + started.String()
 }
 
 // startTime finds in /proc/PID/stat how long after boot the process started. Its name may hold spaces and brackets.

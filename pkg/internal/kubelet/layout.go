@@ -140,36 +140,44 @@ type Link struct {
 
 // Links lists those among the targets that are not known to be mounted.
 func (d Dir) Links(mounted func(path string) bool) (links []Link) {
-	for _, pod := range names(d.join("pods")) {
-		volumes := d.join("pods", pod, "volumes", csiPlugin)
-		for _, name := range names(volumes) {
-			folder := volumes + "/" + name
-			if mounted(folder + "/mount") {
-				continue
-			}
-			to, err := os.Readlink(folder + "/mount")
-			if err != nil {
-				continue
-			}
-			if !filepath.IsAbs(to) {
-				to = folder + "/" + to
-			}
-			volume, _ := ReadVolume(folder)
-			links = append(links, Link{fault.Use{Pod: fault.PodUID(pod), Kind: fault.CSI, Name: name, Volume: volume, Path: folder + "/mount"}, filepath.Clean(to)})
+	for _, use := range d.Targets() {
+		if mounted(use.Path) {
+			continue
 		}
+		to, err := os.Readlink(use.Path)
+		if err != nil {
+			continue
+		}
+		if !filepath.IsAbs(to) {
+			to = filepath.Dir(use.Path) + "/" + to
+		}
+		use.Volume, _ = ReadVolume(filepath.Dir(use.Path))
+		links = append(links, Link{use, filepath.Clean(to)})
 	}
 	return links
 }
 
-// CSIUses lists the CSI volumes for which kubelet has a record in a pod's folder, mounted or not.
-func (d Dir) CSIUses() []fault.Use {
-	var uses []fault.Use
+// Target returns a pod's use of a CSI volume, without the volume.
+func (d Dir) Target(pod fault.PodUID, name string) fault.Use {
+	return fault.Use{Pod: pod, Kind: fault.CSI, Name: name, Path: d.TargetPath(pod, name)}
+}
+
+// Targets lists the CSI volumes that have a folder in a pod's, mounted or not. It reads no record.
+func (d Dir) Targets() (targets []fault.Use) {
 	for _, pod := range names(d.join("pods")) {
-		folder := d.join("pods", pod, "volumes", csiPlugin)
-		for _, name := range names(folder) {
-			if volume, err := ReadVolume(folder + "/" + name); err == nil {
-				uses = append(uses, fault.Use{Pod: fault.PodUID(pod), Kind: fault.CSI, Name: name, Volume: volume, Path: folder + "/" + name + "/mount"})
-			}
+		for _, name := range names(d.join("pods", pod, "volumes", csiPlugin)) {
+			targets = append(targets, d.Target(fault.PodUID(pod), name))
+		}
+	}
+	return targets
+}
+
+// CSIUses lists the targets of which kubelet has a record, with their volumes.
+func (d Dir) CSIUses() (uses []fault.Use) {
+	for _, use := range d.Targets() {
+		var err error
+		if use.Volume, err = ReadVolume(filepath.Dir(use.Path)); err == nil {
+			uses = append(uses, use)
 		}
 	}
 	return uses

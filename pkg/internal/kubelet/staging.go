@@ -4,7 +4,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"maps"
-	"os"
 	"strings"
 	"time"
 
@@ -45,18 +44,19 @@ func StagedIn(folder string) (fault.StagingID, bool) {
 	return fault.StagingID{Inode: stat.Ino, Born: born.UnixNano()}, !errors.Is(err, unix.ENOENT)
 }
 
-// StagingFolders lists the staging folders whose record was written after a time.
-func (d Dir) StagingFolders(after time.Time) []string {
-	var folders []string
+// StagingPathOf is StagingPath for a volume's ID.
+func (d Dir) StagingPathOf(volume fault.VolumeID) string {
+	return d.join(stagingRoot, string(volume), "globalmount")
+}
+
+// Stagings lists the volumes that have a staging folder. It reads no record, since that would look like an attempt to unstage.
+func (d Dir) Stagings() (volumes []fault.VolumeID) {
 	for _, driver := range names(d.join(stagingRoot)) {
 		for _, sum := range names(d.join(stagingRoot, driver)) {
-			folder := d.join(stagingRoot, driver, sum)
-			if info, err := os.Lstat(folder + "/" + recordName); err == nil && info.ModTime().After(after) {
-				folders = append(folders, folder)
-			}
+			volumes = append(volumes, fault.VolumeID(driver+"/"+sum))
 		}
 	}
-	return folders
+	return volumes
 }
 
 // UnstageWatch notices kubelet's attempts to unstage volumes: each begins by

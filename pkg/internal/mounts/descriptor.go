@@ -2,6 +2,7 @@ package mounts
 
 import (
 	"fmt"
+	"path/filepath"
 
 	"golang.org/x/sys/unix"
 
@@ -41,4 +42,11 @@ func DeviceOf(fd int) (fault.Device, error) {
 	var stat unix.Statx_t
 	err := unix.Statx(fd, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, 0, &stat)
 	return fault.NewDevice(stat.Dev_major, stat.Dev_minor), err
+}
+
+// DeviceAbove returns the device of the folder in which a path lies.
+func DeviceAbove(path string) (fault.Device, error) {
+	var stat unix.Stat_t
+	err := unix.Stat(filepath.Dir(path), &stat)
+	return fault.NewDevice(unix.Major(stat.Dev), unix.Minor(stat.Dev)), err
 }

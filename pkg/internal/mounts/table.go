@@ -190,6 +190,21 @@ func (t *Table) Has(device fault.Device) bool {
 	return slices.ContainsFunc(t.infos, func(info *mountinfo.Info) bool { return deviceOf(info) == device })
 }
 
+// Layers lists the folders that the overlay mounts were made from, as their mounters named them.
+func (t *Table) Layers() (folders []string) {
+	for _, info := range t.infos {
+		if info.FSType != "overlay" {
+			continue
+		}
+		for option := range strings.SplitSeq(info.VFSOptions, ",") {
+			if name, value, _ := strings.Cut(option, "="); strings.Contains(name, "dir") {
+				folders = append(folders, strings.Split(value, ":")...)
+			}
+		}
+	}
+	return folders
+}
+
 // Paths lists the mount points.
 func (t *Table) Paths() (paths []string) {
 	for _, info := range t.infos {
@@ -205,6 +220,15 @@ func (t *Table) Containing(path string) (Mount, bool) {
 		return Mount{}, false
 	}
 	return t.describe(top, entry), true
+}
+
+// Top returns the topmost mount at an absolute, clean path, if it has any.
+func (t *Table) Top(path string) (top Mount, mounted bool) {
+	info, entry := t.resolve(path)
+	if info == nil || info.Mountpoint != path {
+		return Mount{}, false
+	}
+	return t.describe(info, entry), true
 }
 
 // FolderAt returns the folder to which an absolute, clean path leads.

@@ -18,7 +18,7 @@ type Watch struct {
 	mu      sync.Mutex
 	version uint64
 
-	// Only Table uses these.
+	reading      sync.Mutex // for the rest
 	path         string
 	table        *Table
 	tableVersion uint64
@@ -54,14 +54,26 @@ func (w *Watch) Version() uint64 {
 	}
 }
 
-// Table returns the table as it is now, and reads it only if it has changed. It serves one goroutine.
+// Table returns the table as it is now, and reads it only if it has changed. Its callers share one reading.
 func (w *Watch) Table() (table *Table, err error) {
+	w.reading.Lock()
+	defer w.reading.Unlock()
 	// With the version taken first, a change during the reading gets a reading of its own.
 	if version := w.Version(); w.table == nil || version != w.tableVersion {
 		w.table, err = Read(w.path)
 		w.tableVersion = version
 	}
 	return w.table, err
+}
+
+// Top is Table.Top of the table as it is now.
+func (w *Watch) Top(path string) (top Mount, mounted bool, err error) {
+	table, err := w.Table()
+	if err != nil {
+		return Mount{}, false, err
+	}
+	top, mounted = table.Top(path)
+	return top, mounted, nil
 }
 
 // Notify sends on changed after each change, until ctx ends. The changes that

@@ -27,8 +27,8 @@ func (p *planner) planAborts() {
 		users := p.casesOn(conn.ID)
 		due := conn.Noticed.Add(p.Config.AbortHungAfter)
 		// A sidecar's mount is hung until the sidecar has started.
-		running := slices.ContainsFunc(users, func(c *Case) bool { return !c.Pod.Pending && !c.Pod.Finished })
-		if !running {
+		affected := func(c *Case) bool { return !c.Pod.Pending && !c.Pod.Finished || c.Pod.Terminating() && c.Pod.Started }
+		if !slices.ContainsFunc(users, affected) {
 			continue
 		}
 		verdict := Verdict{Action: Spare, Reason: NotDead, Until: due}
@@ -38,6 +38,8 @@ func (p *planner) planAborts() {
 		for _, c := range users {
 			if c.Verdict.Reason == NotDead {
 				c.Verdict = verdict
+			} else if c.Pod.Terminating() {
+				c.Verdict.Until = verdict.Until
 			}
 		}
 	}
@@ -98,10 +100,18 @@ func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
 		return use.Kind != fault.HostPath && !p.Config.Drivers.Passes(use.Volume.Driver)
 	}
 	if slices.ContainsFunc(conn.Uses, excludedDriver) {
-		return refuse(reasons[DriverExcluded])
+		return refuse(DriverExcluded.Meaning().Means)
 	}
-	if !undecided {
-		p.plan.Work = append(p.plan.Work, Work{Kind: Abort, Hang: hang})
+	if undecided {
+		return notYet
+	}
+	work, holdup := Work{Kind: Abort, Hang: hang}, Verdict{}
+	if p.Gate != nil && !p.Paused() {
+		holdup = p.gateAbort(&work)
+	}
+	work.shut = holdup.Action != ""
+	if p.plan.Work = append(p.plan.Work, work); holdup.Action == Spare {
+		return holdup
 	}
 	return notYet
 }

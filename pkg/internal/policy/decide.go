@@ -34,6 +34,8 @@ type Case struct {
 	Verdict  Verdict
 	// Unrepaired says why the pod is not repaired in place, if that is worth saying.
 	Unrepaired string
+	// HeldUp is set if the gate or the API server refuses its deletion.
+	HeldUp bool
 }
 
 func byPodName(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) }
@@ -55,6 +57,8 @@ func (p *planner) decide(c *Case) Verdict {
 	case "", HostPathNotListed:
 	case HostPath:
 		return p.awaitHost(cause)
+	case PlainDirectory:
+		return p.awaitGuard(cause)
 	default:
 		return spare(refusal)
 	}
@@ -62,14 +66,17 @@ func (p *planner) decide(c *Case) Verdict {
 	if by := cause.Noticed.Add(completionWait); pod.RunsToCompletion && !pod.Pending && surveyed.Before(by) {
 		return Verdict{Action: Wait, Reason: MayFinish, Until: by}
 	}
+	// Nobody is called for a pod that may yet be well by itself.
+	if by, may := p.driverMayRepair(pod, cause); may && cause.Kept.By != "" {
+		return Verdict{Action: Wait, Reason: KeptOpen, Until: by}
+	} else if may {
+		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
+	}
 	if verdict := p.eligible(c); verdict.Action != Delete {
 		return verdict
 	}
 	if refusal != "" {
 		return spare(refusal)
-	}
-	if by, may := p.driverMayRepair(pod, cause); may {
-		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
 	}
 	if point := p.barePointOf(pod); point != "" {
 		return Verdict{Action: Spare, Reason: HostPath, Detail: fmt.Sprintf("nothing is mounted at %.200q", point)}
@@ -101,7 +108,7 @@ func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
 			return f, BareHostPath
 		case f.State == fault.Missing && onHost:
 			refusal = BareHostPath
-		case f.State == fault.Missing && !p.justLanded(c.Pod, f):
+		case f.State == fault.Missing && !f.SetAside:
 			return f, PlainDirectory
 		case f.State != fault.Dead && f.State != fault.Missing:
 		case onHost && f.Supply != fault.Fresh, f.Supply == fault.BrokenLink:
@@ -126,11 +133,12 @@ func (p *planner) firstPastRepair(c *Case) (first fault.Fault, refusal Reason) {
 	}
 }
 
-// justLanded reports whether a pod on a bare staging directory has written nothing there yet, or next to nothing.
-func (p *planner) justLanded(pod *Pod, f fault.Fault) bool {
-	progress := p.Progress[f.Volume]
-	duringHold := progress.Stage == Holding && pod.Arrived.After(progress.Began)
-	return f.Supply.Broken() && (!pod.Started || duringHold)
+// awaitGuard is the verdict on a pod that has a plain directory.
+func (p *planner) awaitGuard(f fault.Fault) Verdict {
+	if until := f.Noticed.Add(guardTime); p.MayChangeMounts() && p.Snapshot.Surveyed.Before(until) {
+		return Verdict{Action: Wait, Reason: LookingUp, Until: until}
+	}
+	return Verdict{Action: Spare, Reason: PlainDirectory, Detail: fmt.Sprintf("its files are in %.400q", f.Directory)}
 }
 
 func (p *planner) driverDown(since time.Time, detail string) Verdict {
@@ -160,6 +168,12 @@ func untouchable(pod *Pod, cfg *config.Config) (Verdict, bool) {
 	default:
 		return Verdict{}, false
 	}
+}
+
+// Untouchable reports whether a pod's mounts are to be left alone, by the guard too.
+func Untouchable(pod *Pod, cfg *config.Config) bool {
+	_, is := untouchable(pod, cfg)
+	return is
 }
 
 // excluded says why the agent may do nothing to a pod but repair it in place.

@@ -13,6 +13,9 @@ import (
 
 // repairBy returns when the wait for a driver's own repair ends.
 func (p *planner) repairBy(pod *Pod, f fault.Fault) time.Time {
+	if f.Kept.By != "" && !p.goesWithPeers[pod.Key] {
+		return f.Kept.Since.Add(holderPatience) // the repair is over, and only the process can help
+	}
 	wait := p.Config.DriverSettings.Of(f.Volume.Driver).Wait
 	if wait == 0 || f.Plug || p.goesWithPeers[pod.Key] || p.beyondRepair(pod, f) {
 		return f.Noticed
@@ -88,7 +91,7 @@ func (p *planner) judgePeers(all peers) (together []*Case) {
 	cases := slices.SortedFunc(maps.Values(all), byPodName)
 	// A user of a staged volume may yet be held up with its restage.
 	going := func(c *Case) bool {
-		return c.Verdict.Action == Delete && len(c.Stagings) == 0 || c.Pod.Terminating() && p.Removed(c.Pod.Key)
+		return c.Verdict.Action == Delete && len(c.Stagings) == 0 || c.Pod.Terminating() && p.removed(c.Pod.Key)
 	}
 	if !slices.ContainsFunc(cases, going) {
 		p.keepRepairedWaiting(cases)

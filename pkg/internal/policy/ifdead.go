@@ -46,7 +46,7 @@ func (s Situation) breakStagings(stagings map[fault.Volume]fault.Staging, conn *
 }
 
 // PlanDeathOf is the plan for a node on which only one connection is dead. It assumes that every wait has run out,
-// that the driver is up and has repaired nothing, and that the host has started its own daemon again.
+// that dry run is off, that the driver is up and has repaired nothing, and that the host has started its own daemon again.
 func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
 	dead := *conn
 	dead.Condition = fault.Condition{ID: conn.ID, Device: conn.Device, State: fault.Dead, Began: s.Now, Noticed: s.Now.Add(-longAfter)}
@@ -66,7 +66,9 @@ func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
 	if len(conn.Staged)+len(conn.HostMounts) > 0 || conn.ServesSeveralPods() {
 		s.breakStagings(snapshot.Stagings, conn, dead.Condition)
 	}
-	s.Snapshot = snapshot
+	switchedOn := *s.Config
+	switchedOn.DryRun = false
+	s.Snapshot, s.Config = snapshot, &switchedOn
 	plan := s.Plan()
 	maps.Copy(plan.Claims, finder.plan.Claims)
 	return plan

@@ -12,10 +12,9 @@ import (
 // step is what comes next in one pod's repair.
 type step struct {
 	// verdict is zero if the pod is left to the other remedies. refusal may then say why.
-	verdict  Verdict
-	refusal  string
-	reattach *Repair
-	remounts []*Repair
+	verdict Verdict
+	refusal string
+	work    []Work
 }
 
 // RepairIsOff is a Case's Unrepaired if nothing else is known to stand in the way.
@@ -24,13 +23,16 @@ const RepairIsOff = `repair in place is off; "repair: fallback" in the configura
 func refuse(format string, args ...any) step { return step{refusal: fmt.Sprintf(format, args...)} }
 
 func (p *planner) nextStep(c *Case) step {
-	progress := p.Repairs[c.Pod.Key]
-	if progress.Running != "" && progress.Stage != Lingering && !c.Pod.Terminating() {
+	if p.Repairs[c.Pod.Key].Running > 0 && !c.Pod.Terminating() {
 		return step{verdict: Verdict{Action: Mend, Reason: Repairing}}
 	}
 	wanted, broken := p.wishFor(c), p.brokenMounts(c)
 	switch {
-	case wanted == noRepair, len(broken) == 0:
+	case len(broken) == 0:
+		return step{}
+	case !slices.ContainsFunc(broken, p.mayBeRepaired):
+		return refuse("it has a live mount again, but not all of its processes have let go of the dead one: %s", broken[0].Kept.By)
+	case wanted == noRepair:
 		return step{}
 	case p.Config.Repair == config.RepairNever:
 		return p.suggestRepair(c, broken)
@@ -40,13 +42,12 @@ func (p *planner) nextStep(c *Case) step {
 	if next, settled := p.checkDeclarations(c, broken); settled {
 		return next
 	}
-	user := RepairUser{Case: c, Broken: broken}
-	reattach := &Repair{Users: []RepairUser{user}, Reattach: fault.Reattach{Pod: c.Pod.Key, Propagating: propagating(c.Pod)}}
+	user := RepairUser{Case: c, Broken: broken, Reattach: fault.Reattach{Pod: c.Pod.Key, Propagating: propagating(c.Pod)}}
 	var unmounted []fault.Fault
 	for _, f := range broken {
 		switch live, state := p.onHost(f); state {
 		case fault.Healthy:
-			reattach.Reattach.Swaps = append(reattach.Reattach.Swaps, p.swapsFor(c.Pod, f, live)...)
+			user.Reattach.Swaps = append(user.Reattach.Swaps, p.swapsFor(c.Pod, f, live)...)
 		case fault.Dead:
 			unmounted = append(unmounted, f)
 		case fault.Unprobed:
@@ -58,7 +59,16 @@ func (p *planner) nextStep(c *Case) step {
 	if len(unmounted) > 0 {
 		return p.remountStep(user, unmounted, wanted)
 	}
-	return p.reattachStep(reattach, progress)
+	return p.reattachStep(user)
+}
+
+// mayBeRepaired is false for a mount that only a process keeps, once the host has a live one.
+func (p *planner) mayBeRepaired(f fault.Fault) bool {
+	if f.Kept.By == "" {
+		return true
+	}
+	_, state := p.onHost(f)
+	return state == fault.Dead
 }
 
 func (p *planner) swapsFor(pod *Pod, f fault.Fault, live string) []fault.Swap {
@@ -80,10 +90,10 @@ func (p *planner) swapsFor(pod *Pod, f fault.Fault, live string) []fault.Swap {
 
 // brokenMounts returns the faults that a repair could cure now.
 func (p *planner) brokenMounts(c *Case) (broken []fault.Fault) {
-	for _, f := range slices.Concat(c.Faults, p.Repairs[c.Pod.Key].Unverified) {
+	for _, f := range c.Faults {
 		switch {
 		case f.State == fault.Missing:
-			return nil // a new mount would hide what the pod has written to the node's disk
+			return nil // the pod's files would vanish from under its processes
 		case f.State != fault.Dead, f.Where == fault.AtStaging, f.Where == fault.Overlaid, slices.ContainsFunc(broken, f.Same):
 		case f.Kind == fault.HostPath && f.Supply.Broken():
 		case p.excludesDriverOf(f.Volume):
@@ -193,25 +203,14 @@ func propagating(pod *Pod) (all []fault.Propagating) {
 	return all
 }
 
-func (p *planner) reattachStep(reattach *Repair, progress RepairProgress) step {
-	sameDeath := fault.NoNewConnection(reattach.Users[0].Broken, progress.Faults)
-	due := !p.Now.Before(progress.RetryAt)
-	switch {
-	case progress.Stage == Lingering && sameDeath:
-		next := step{refusal: "it has a live mount again, but not all of its processes have let go of the dead one: " + progress.Why}
-		switch until := progress.Since.Add(holderPatience); {
-		case p.Now.Before(until):
-			next.verdict = Verdict{Action: Wait, Reason: Repairing, Until: until}
-		case progress.Looked.Before(until): // they may have let go since
-			next.verdict, due = Verdict{Action: Wait, Reason: Repairing}, true
-		}
-		if due {
-			next.reattach = reattach
-		}
-		return next
-	case progress.Stage == RepairFailed && progress.Failed == Reattach && !due:
+func (p *planner) reattachStep(user RepairUser) step {
+	if progress := p.Repairs[user.Pod.Key]; progress.Failed == Reattach && p.Now.Before(progress.RetryAt) {
 		return step{refusal: progress.Why}
-	default:
-		return step{verdict: Verdict{Action: Mend, Reason: Repairing}, reattach: reattach}
 	}
+	first := user.Broken[0]
+	repair := &Repair{Volume: first.Volume, Users: []RepairUser{user}}
+	if first.Kind == fault.HostPath {
+		repair.Volume.Handle = first.HostPoint
+	}
+	return step{verdict: Verdict{Action: Mend, Reason: Repairing}, work: []Work{{Kind: Reattach, Repair: repair}}}
 }

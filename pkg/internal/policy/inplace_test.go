@@ -35,7 +35,7 @@ func outline(plan Plan) string {
 				words = append(words, map[bool]string{false: user.Pod.Name, true: "(" + user.Pod.Name + ")"}[user.Replaced])
 			}
 			if r.Stages {
-				words = append(words, map[bool]string{false: "staging", true: "staging held"}[r.Taints])
+				words = append(words, "staging")
 			}
 		}
 		all = append(all, strings.Join(words, " "))
@@ -78,20 +78,15 @@ func TestWhenAPodWithADirectVolumeIsRepaired(t *testing.T) {
 			n.Snapshot.Connections = []*fault.Connection{{Condition: fault.Condition{State: state}, Uses: []fault.Use{use}}}
 		}
 	}
-	// swapped is for a dead mount that no table shows any more.
-	swapped := func(stage RepairStage, ago, retryIn time.Duration) func(*node) {
+	kept := func(ago time.Duration) func(*node) {
 		return func(n *node) {
 			onHost(fault.Healthy)(n)
-			progress := RepairProgress{Stage: stage, Since: n.Now.Add(-ago), Looked: n.Now, RetryAt: n.Now.Add(retryIn), Failed: Reattach, Why: "process 7"}
-			if progress.Faults = n.Snapshot.Faults; stage != Lingering {
-				progress.Unverified = n.Snapshot.Faults
-			}
-			n.Repairs["pod"], n.Snapshot.Faults = progress, nil
+			n.Snapshot.Faults[0].Kept = fault.Kept{By: "process 7", Since: n.Now.Add(-ago)}
 		}
 	}
 	failed := func(retryIn time.Duration) func(*node) {
 		return func(n *node) {
-			n.Repairs["pod"] = RepairProgress{Stage: RepairFailed, Failed: Remount, Why: "it failed", RetryAt: n.Now.Add(retryIn)}
+			n.Repairs["pod"] = RepairProgress{Failed: Remount, Why: "it failed", RetryAt: n.Now.Add(retryIn)}
 		}
 	}
 	nested := func(n *node) { volume(n).Mounts[0].Hides = "/data/scratch" }
@@ -109,7 +104,7 @@ func TestWhenAPodWithADirectVolumeIsRepaired(t *testing.T) {
 		"fallback, for a static pod":               {fallback, Pod{Static: true}, nil, remounted},
 		"fallback, once deleting has been refused": {fallback, owned, func(n *node) { n.Repairs["pod"] = RepairProgress{HeldUp: true} }, remounted},
 		"first":                          {first, owned, nil, remounted},
-		"first, once deleting has begun": {first, owned, func(n *node) { n.Removed = func(fault.PodUID) bool { return true } }, replaced},
+		"first, once deleting has begun": {first, owned, func(n *node) { n.Removals = map[fault.PodUID]*Removal{"pod": {}} }, replaced},
 
 		"annotated repair, with never":      {never, Pod{Owner: set, Annotation: AnnotationRepair}, nil, wanted{"", RepairOnly, RepairIsOff}},
 		"annotated repair, with fallback":   {fallback, Pod{Owner: set, Annotation: AnnotationRepair}, nil, remounted},
@@ -139,17 +134,18 @@ func TestWhenAPodWithADirectVolumeIsRepaired(t *testing.T) {
 		"the host's new mount is not probed yet":     {first, owned, onHost(fault.Unprobed), wanted{"", Repairing, ""}},
 		"the host's new mount is hung":               {first, owned, onHost(fault.Hung), wanted{"replace pod", MountDead, "is hung"}},
 
-		"a step is under way":                  {first, owned, func(n *node) { n.Repairs["pod"] = RepairProgress{Running: Remount} }, wanted{"", Repairing, ""}},
-		"the remount has failed":               {first, owned, failed(time.Second), wanted{"replace pod", MountDead, "it failed"}},
-		"and is due again":                     {fallback, bare, failed(0), remounted},
-		"its daemons keep dying":               {first, bare, func(n *node) { n.Repairs["pod"] = RepairProgress{BackOffUntil: n.Now.Add(time.Second)} }, wanted{"", RemountBackingOff, ""}},
-		"a remount has reached the container":  {first, owned, swapped(Remounted, 0, 0), reattached},
-		"a reattach has failed after its swap": {first, owned, swapped(RepairFailed, 0, time.Second), wanted{}},
-		"and is due to be verified":            {first, owned, swapped(RepairFailed, time.Second, 0), reattached},
-		"a process keeps the dead mount":       {first, owned, swapped(Lingering, time.Second, time.Second), wanted{"", Repairing, "process 7"}},
-		"it is looked for again":               {first, owned, swapped(Lingering, time.Second, 0), wanted{"reattach pod", Repairing, "process 7"}},
-		"it has had its time":                  {first, owned, swapped(Lingering, holderPatience, time.Second), wanted{"replace pod", MountDead, "process 7"}},
-		"and its pod has no owner":             {first, bare, swapped(Lingering, holderPatience, 0), wanted{"reattach pod", NoOwner, "process 7"}},
+		"a step is under way":    {first, owned, func(n *node) { n.Repairs["pod"] = RepairProgress{Running: 1} }, wanted{"", Repairing, ""}},
+		"the remount has failed": {first, owned, failed(time.Second), wanted{"replace pod", MountDead, "it failed"}},
+		"and is due again":       {fallback, bare, failed(0), remounted},
+		"its daemons keep dying": {first, bare, func(n *node) { n.Repairs["pod"] = RepairProgress{BackOffUntil: n.Now.Add(time.Second)} }, wanted{"", RemountBackingOff, ""}},
+		"a reattach has failed": {first, bare, func(n *node) {
+			onHost(fault.Healthy)(n)
+			n.Repairs["pod"] = RepairProgress{Failed: Reattach, Why: "it failed", RetryAt: n.Now.Add(time.Second)}
+		}, wanted{"", NoOwner, "it failed"}},
+		"a process keeps the dead mount": {first, owned, kept(time.Second), wanted{"", KeptOpen, "process 7"}},
+		"it has had its time":            {first, owned, kept(holderPatience), wanted{"replace pod", MountDead, "process 7"}},
+		"and its pod has no owner":       {first, bare, kept(holderPatience), wanted{"", NoOwner, "process 7"}},
+		"and repair is off":              {never, owned, kept(holderPatience), wanted{"replace pod", MountDead, "process 7"}},
 	} {
 		n := newRepairingNode(c.repair)
 		c.pod.Volumes = []PodVolume{{Source: Source{Kind: fault.CSI, Name: "data", Volume: direct}, Mounts: []VolumeMount{{Path: "/data"}}}}
@@ -173,24 +169,21 @@ func TestWhenAStagedVolumeIsRemounted(t *testing.T) {
 	}{
 		"never, beside a bare pod":         {never, beside(Pod{}, fault.Dead), wanted{"", UserInTheWay, RepairIsOff}},
 		"fallback, if all can be replaced": {fallback, beside(Pod{Owner: set}, fault.Dead), wanted{"restage other pod", MountDead, ""}},
-		"fallback, beside a bare pod":      {fallback, beside(Pod{}, fault.Dead), wanted{"remount other (pod) staging held", Repairing, ""}},
+		"fallback, beside a bare pod":      {fallback, beside(Pod{}, fault.Dead), wanted{"remount other (pod) staging", Repairing, ""}},
 		"fallback, once that is staged again": {fallback, withBare(func(n *node) {
 			clear(n.Snapshot.Stagings)
 			n.Snapshot.Faults[0].Supply, n.Snapshot.Faults[1].Supply = fault.Fresh, fault.Fresh
 		}), wanted{"remount other; replace pod", MountDead, ""}},
-		"fallback, beside an excluded pod":      {fallback, beside(Pod{Annotation: AnnotationReport}, fault.Dead), wanted{"remount (pod) staging held", Repairing, ""}},
-		"first":                                 {first, beside(Pod{Owner: set}, fault.Dead), wanted{"remount other pod staging held", Repairing, ""}},
-		"first, beside an excluded pod":         {first, beside(Pod{Annotation: AnnotationReport}, fault.Dead), wanted{"remount pod staging held", Repairing, ""}},
-		"first, beside a Pending pod":           {first, beside(Pod{Owner: set, Pending: true}, ""), wanted{"remount pod staging held", Repairing, ""}},
+		"fallback, beside an excluded pod":      {fallback, beside(Pod{Annotation: AnnotationReport}, fault.Dead), wanted{"remount (pod) staging", Repairing, ""}},
+		"first":                                 {first, beside(Pod{Owner: set}, fault.Dead), wanted{"remount other pod staging", Repairing, ""}},
+		"first, beside an excluded pod":         {first, beside(Pod{Annotation: AnnotationReport}, fault.Dead), wanted{"remount pod staging", Repairing, ""}},
+		"first, beside a Pending pod":           {first, beside(Pod{Owner: set, Pending: true}, ""), wanted{"remount pod staging", Repairing, ""}},
 		"a pod is on the bare directory":        {first, beside(Pod{Owner: set}, fault.Missing), wanted{"", UserInTheWay, "has to go first"}},
-		"restaging is off":                      {first, func(n *node) { n.Config.Restage = false }, wanted{"", RestagingOff, "restage: true"}},
+		"restaging is off":                      {first, func(n *node) { n.Config.Restage = false }, wanted{"remount pod staging", Repairing, ""}},
 		"the node is never held for the driver": {first, func(n *node) { n.Config.DriverSettings["d"] = profile.Profile{NoHold: true} }, wanted{"remount pod staging", Repairing, ""}},
 		"a hold has begun":                      {first, func(n *node) { n.Progress[staged] = Progress{Stage: Holding} }, wanted{"restage pod", MountDead, ""}},
-		"the taint would keep the driver out": {first, func(n *node) {
-			n.Mounters = Mounters{"service": {State: MounterLockedOut, Since: n.Now}}
-		}, wanted{"", DriverDown, ""}},
 		"the remount has failed": {first, func(n *node) {
-			n.Repairs["pod"] = RepairProgress{Stage: RepairFailed, Why: "it failed", RetryAt: n.Now.Add(time.Second)}
+			n.Repairs["pod"] = RepairProgress{Why: "it failed", RetryAt: n.Now.Add(time.Second)}
 		}, wanted{"restage pod", MountDead, "it failed"}},
 		"another's remount is under way": {fallback, func(n *node) { n.Remounting = map[fault.Volume]bool{staged: true} }, wanted{"", Repairing, ""}},
 	} {
@@ -199,39 +192,6 @@ func TestWhenAStagedVolumeIsRemounted(t *testing.T) {
 		n.user("pod", Pod{Owner: set}, fault.Dead)
 		c.arrange(n)
 		c.want.check(t, name, n.Plan())
-	}
-}
-
-func TestWhichPodsMayBePublishedDuringARemount(t *testing.T) {
-	claiming := func(claim string) Pod { return Pod{Pending: true, Volumes: []PodVolume{{Claim: claim}}} }
-	for name, c := range map[string]struct {
-		arrange func(*node)
-		want    string
-	}{
-		"no other pod":                         {func(*node) {}, ""},
-		"one that has the dead mount":          {func(n *node) { n.user("other", Pod{}, fault.Dead) }, ""},
-		"one with the same claim":              {func(n *node) { n.pod("other", claiming("data")) }, "ns/other"},
-		"one with another claim of the volume": {func(n *node) { n.pod("other", claiming("second")) }, "ns/other"},
-		"one with another volume":              {func(n *node) { n.pod("other", claiming("direct")) }, ""},
-		"one whose claim has not been read":    {func(n *node) { n.pod("other", claiming("unread")) }, "ns/other"},
-		"that one, and one that is known":      {func(n *node) { n.pod("a", claiming("unread")); n.pod("b", claiming("data")) }, "ns/b"},
-		"one with a record from before a boot": {func(n *node) { n.user("other", Pod{}, fault.Healthy) }, "ns/other"},
-		"the pod's own init container": {func(n *node) {
-			n.pods["pod"].Pending, n.pods["pod"].Volumes[0].Mounts = true, []VolumeMount{{Path: "/data"}}
-			n.Snapshot.Faults[0].Where = fault.InContainer
-		}, ""},
-	} {
-		n := newRepairingNode(first)
-		n.stage(fault.DeadShared)
-		n.Claims[Claim{"ns", "second"}] = n.Claims[Claim{"ns", "data"}]
-		n.Claims[Claim{"ns", "direct"}] = Answer[Source]{Value: Source{Kind: fault.CSI, Volume: direct}, Known: true}
-		n.user("pod", Pod{}, fault.Dead)
-		c.arrange(n)
-		if plan := n.Plan(); len(plan.Work) != 1 || plan.Work[0].Kind != Remount {
-			t.Errorf("%s: the work is %q", name, outline(plan))
-		} else if got := plan.Work[0].Repair.AwaitedBy; got != c.want {
-			t.Errorf("%s: got %q, want %q", name, got, c.want)
-		}
 	}
 }
 
@@ -261,8 +221,8 @@ func TestWhenAHostMountIsReattached(t *testing.T) {
 		plan := n.Plan()
 		c.want.check(t, name, plan)
 		for _, w := range plan.Work {
-			if w.Kind == Reattach && !slices.Equal(w.Repair.Reattach.Swaps, []fault.Swap{{Dead: 7, Live: "/mnt/a"}}) {
-				t.Errorf("%s: the swaps are %+v", name, w.Repair.Reattach.Swaps)
+			if w.Kind == Reattach && !slices.Equal(w.Repair.Users[0].Reattach.Swaps, []fault.Swap{{Dead: 7, Live: "/mnt/a"}}) {
+				t.Errorf("%s: the swaps are %+v", name, w.Repair.Users[0].Reattach.Swaps)
 			}
 		}
 	}
@@ -275,7 +235,7 @@ func TestAHostMountThatWasNeverSeenIsSwappedWithinEachSubPath(t *testing.T) {
 	dead := fault.Fault{Use: fault.Use{Path: "/in"}, Condition: fault.Condition{State: fault.Dead, Device: 7, Noticed: death}, Where: fault.InContainer}
 	n.pod("pod", Pod{Owner: set, Volumes: []PodVolume{volume}}, dead)
 	want := []fault.Swap{{Dead: 7, Live: "/mnt/a", Within: "/mnt/a/in"}, {Dead: 7, Live: "/mnt/a", Within: "/mnt/a/out"}}
-	if plan := n.Plan(); outline(plan) != "reattach pod" || !slices.Equal(plan.Work[0].Repair.Reattach.Swaps, want) {
+	if plan := n.Plan(); outline(plan) != "reattach pod" || !slices.Equal(plan.Work[0].Repair.Users[0].Reattach.Swaps, want) {
 		t.Errorf("the plan is %q, with other swaps than %v", outline(plan), want)
 	}
 }

@@ -72,8 +72,8 @@ func (all Mounters) find(match func(Mounter) bool) (Mounter, bool) {
 	return Mounter{}, false
 }
 
-// LockedOut returns a mounter that a taint would keep off the node.
-func (all Mounters) LockedOut() (Mounter, bool) {
+// lockedOut returns a mounter that a taint would keep off the node.
+func (all Mounters) lockedOut() (Mounter, bool) {
 	return all.find(func(m Mounter) bool { return m.State == MounterLockedOut })
 }
 

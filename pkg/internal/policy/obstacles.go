@@ -26,7 +26,11 @@ func (p *planner) findObstacles(g *group) (all []Obstacle) {
 // obstacle is zero for a user that is not in the way.
 func (p *planner) obstacle(u *user, g *group) Verdict {
 	if u.Pod.Terminating() {
-		if g.stage == NotBegun && u.mounted && !p.Now.Before(p.goneBy(u.Pod)) {
+		switch gone := p.goneBy(u.Pod); {
+		case g.holding:
+		case gone.Sub(p.Now) > MaxHold:
+			return Verdict{Action: Spare, Reason: EndsSlowly, Until: gone.Add(-MaxHold)}
+		case u.mounted && !p.Now.Before(gone):
 			return spare(StuckTerminating)
 		}
 		return Verdict{}

@@ -34,12 +34,17 @@ type Situation struct {
 
 	// What the agent remembers.
 	Progress map[fault.Volume]Progress
-	Removed  func(fault.PodUID) bool // whether it has asked to delete a pod
-	Departed map[fault.PodUID]*Pod   // pods that the API server no longer has, while their folder has leftovers
+	Removals map[fault.PodUID]*Removal
+	Departed map[fault.PodUID]*Pod // pods that the API server no longer has, while their folder has leftovers
 	Mounters Mounters
 	Repairs  map[fault.PodUID]RepairProgress
 	// Remounting has the volumes that a remount is staging again.
 	Remounting map[fault.Volume]bool
+
+	// Gate is nil for a plan that will not be carried out, which then assumes that nothing holds its work up.
+	Gate *Gate
+	// Uninstalling pauses the agent, as a dry run does.
+	Uninstalling bool
 }
 
 // Plan is what should be done now.
@@ -52,6 +57,7 @@ type Plan struct {
 	Claims     map[Claim]bool
 	Jobs       map[string]*Pod
 	HostMounts map[string]bool
+	Trials     map[fault.PodUID]*Case
 }
 
 // WorkKind is a remedy.
@@ -63,11 +69,11 @@ const (
 	Restage  WorkKind = "restage"  // taint the node, and delete all users of some staged volumes
 	TearDown WorkKind = "teardown" // clear or plug what keeps one stopped pod from ending
 	Abort    WorkKind = "abort"    // end a hung connection, whose pods are then healed like any others
-	Remount  WorkKind = "remount"  // have a driver mount one volume again, for pods that keep running
-	Reattach WorkKind = "reattach" // swap the host's live mounts into one pod's containers
+	Remount  WorkKind = "remount"  // have a driver mount one volume again, for pods that keep running, and then reattach
+	Reattach WorkKind = "reattach" // swap the host's live mount of one volume into its pods' containers
 )
 
-// Work passes the gate, or is held up there, as a whole.
+// Work is what one job does, or several that begin together.
 type Work struct {
 	Kind     WorkKind
 	Cases    []*Case         // the pods to delete
@@ -75,6 +81,9 @@ type Work struct {
 	Teardown *Teardown       // for TearDown
 	Hang     *Hang           // for Abort
 	Repair   *Repair         // for Remount and Reattach
+
+	shut   bool    // by the gate
+	trials []*Case // that the gate has asked about
 }
 
 type planner struct {
@@ -92,28 +101,32 @@ func (s Situation) MayChangeMounts() bool {
 	return s.Config.ClearDeadMounts && s.Snapshot.SeesContainers
 }
 
-// Plan decides. Dry run, back-off and the node's budget are left to the gate.
+// Paused reports whether no work may begin or go on.
+func (s Situation) Paused() bool { return s.Uninstalling || s.Config.DryRun }
+
+// Plan decides.
 func (s Situation) Plan() Plan {
 	p := newPlanner(s)
 	p.decideAll()
+	p.gateDeletions()
 	p.planRepairs()
 	p.planAborts()
 	p.tellPossibleUsers()
 	p.planTeardowns()
+	p.keepAdmitted()
 	return p.plan
 }
 
 func newPlanner(s Situation) *planner {
 	return &planner{Situation: s, unread: map[fault.PodUID]Trouble{}, goesWithPeers: map[fault.PodUID]bool{}, plan: Plan{
 		Cases: map[fault.PodUID]*Case{}, StagedVolumes: map[fault.Volume]*StagedVolume{}, Teardowns: map[fault.PodUID]*Teardown{},
-		Claims: map[Claim]bool{}, Jobs: map[string]*Pod{}, HostMounts: map[string]bool{},
+		Claims: map[Claim]bool{}, Jobs: map[string]*Pod{}, HostMounts: map[string]bool{}, Trials: map[fault.PodUID]*Case{},
 	}}
 }
 
 // decideAll gives each pod with a fault its verdict.
 func (p *planner) decideAll() {
 	p.collectCases()
-	p.addLingering()
 	p.planStagedVolumes()
 	for _, c := range p.plan.Cases {
 		if len(c.Stagings) == 0 {
@@ -158,7 +171,7 @@ func (p *planner) collectCases() {
 			if pod == nil || p.meansPlainDirectory(f) {
 				continue
 			}
-			named := where == fault.OnHost || f.State == fault.Missing && f.Kind != ""
+			named := where == fault.OnHost || f.ID == 0 && f.Kind != "" // a directory, sealed or not, is known by its path
 			if !named && !p.nameVolume(pod, &f) {
 				continue
 			}

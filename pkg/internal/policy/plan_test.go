@@ -32,7 +32,7 @@ type node struct {
 func newNode(after time.Duration) *node {
 	n := &node{pods: podList{}}
 	n.Situation = Situation{
-		Now: death.Add(after), Config: config.Default(), Pods: n.pods, Removed: func(fault.PodUID) bool { return false },
+		Now: death.Add(after), Config: config.Default(), Pods: n.pods,
 		Claims: map[Claim]Answer[Source]{}, Jobs: map[string]Answer[JobRule]{}, Progress: map[fault.Volume]Progress{},
 		Snapshot: &fault.Snapshot{
 			Surveyed: death.Add(after), SeesContainers: true, Stagings: map[fault.Volume]fault.Staging{},
@@ -93,24 +93,25 @@ func TestTheVerdictOnOnePod(t *testing.T) {
 		seenAfter time.Duration
 		want      Reason
 	}{
-		"a dead volume":                         {Pod{Owner: set}, faults(plain), 0, -time.Hour, MountDead},
-		"a hung one":                            {Pod{Owner: set}, faults(hung), 0, time.Hour, NotDead},
-		"a hung one and a dead one":             {Pod{Owner: set}, faults(hung, plain), 0, 0, MountDead},
-		"an excluded one and a dead one":        {Pod{Owner: set}, faults(excluded, plain), 0, 0, MountDead},
-		"a dead one and a plain directory":      {Pod{Owner: set}, faults(plain, missing), 0, 0, PlainDirectory},
-		"an unknown supply":                     {Pod{Owner: set}, faults(plain, unsure), 0, time.Hour, LookingUp},
-		"a driver that is down":                 {Pod{Owner: set}, faults(plain, down), 0, 0, DriverDown},
-		"no look since the driver's wait":       {Pod{Owner: set}, faults(juice), 0, 29 * time.Second, DriverRepair},
-		"a look after the driver's wait":        {Pod{Owner: set}, faults(juice), 0, 30 * time.Second, MountDead},
-		"no driver repairs a plug":              {Pod{Owner: set}, faults(plug), 0, 0, MountDead},
-		"only one of two can be repaired":       {Pod{Owner: set}, faults(juice, plain), 0, 0, MountDead},
-		"a Job that may be finishing":           {Pod{Owner: job, RunsToCompletion: true}, faults(plain), JobIgnoresDisruption, 9 * time.Second, MayFinish},
-		"a Job that is still running":           {Pod{Owner: job, RunsToCompletion: true}, faults(plain), JobIgnoresDisruption, 10 * time.Second, MountDead},
-		"a Job that has not started":            {Pod{Owner: job, RunsToCompletion: true, Pending: true}, faults(plain), JobIgnoresDisruption, 0, MountDead},
-		"a Job whose policy is not yet known":   {Pod{Owner: job}, faults(plain), JobUnknown, 0, LookingUp},
-		"a Job that would fail":                 {Pod{Owner: job}, faults(plain), JobCountsFailure, 0, JobWouldFail},
-		"a ReplicationController":               {Pod{Owner: Owner{APIVersion: "v1", Kind: "ReplicationController"}}, faults(plain), 0, 0, MountDead},
-		"an opted-in pod on an excluded driver": {Pod{Annotation: AnnotationDelete}, faults(excluded), 0, 0, DriverExcluded},
+		"a dead volume":                                   {Pod{Owner: set}, faults(plain), 0, -time.Hour, MountDead},
+		"a hung one":                                      {Pod{Owner: set}, faults(hung), 0, time.Hour, NotDead},
+		"a hung one and a dead one":                       {Pod{Owner: set}, faults(hung, plain), 0, 0, MountDead},
+		"an excluded one and a dead one":                  {Pod{Owner: set}, faults(excluded, plain), 0, 0, MountDead},
+		"a dead one and a plain directory":                {Pod{Owner: set}, faults(plain, missing), 0, guardTime, PlainDirectory},
+		"a plain directory that the guard may yet see to": {Pod{Owner: set}, faults(plain, missing), 0, 0, LookingUp},
+		"an unknown supply":                               {Pod{Owner: set}, faults(plain, unsure), 0, time.Hour, LookingUp},
+		"a driver that is down":                           {Pod{Owner: set}, faults(plain, down), 0, 0, DriverDown},
+		"no look since the driver's wait":                 {Pod{Owner: set}, faults(juice), 0, 29 * time.Second, DriverRepair},
+		"a look after the driver's wait":                  {Pod{Owner: set}, faults(juice), 0, 30 * time.Second, MountDead},
+		"no driver repairs a plug":                        {Pod{Owner: set}, faults(plug), 0, 0, MountDead},
+		"only one of two can be repaired":                 {Pod{Owner: set}, faults(juice, plain), 0, 0, MountDead},
+		"a Job that may be finishing":                     {Pod{Owner: job, RunsToCompletion: true}, faults(plain), JobIgnoresDisruption, 9 * time.Second, MayFinish},
+		"a Job that is still running":                     {Pod{Owner: job, RunsToCompletion: true}, faults(plain), JobIgnoresDisruption, 10 * time.Second, MountDead},
+		"a Job that has not started":                      {Pod{Owner: job, RunsToCompletion: true, Pending: true}, faults(plain), JobIgnoresDisruption, 0, MountDead},
+		"a Job whose policy is not yet known":             {Pod{Owner: job}, faults(plain), JobUnknown, 0, LookingUp},
+		"a Job that would fail":                           {Pod{Owner: job}, faults(plain), JobCountsFailure, 0, JobWouldFail},
+		"a ReplicationController":                         {Pod{Owner: Owner{APIVersion: "v1", Kind: "ReplicationController"}}, faults(plain), 0, 0, MountDead},
+		"an opted-in pod on an excluded driver":           {Pod{Annotation: AnnotationDelete}, faults(excluded), 0, 0, DriverExcluded},
 	} {
 		n := newNode(c.seenAfter)
 		n.Config.Drivers.Exclude, n.Snapshot.Drivers["down"] = []string{"x"}, fault.Driver{State: fault.DriverDown}
@@ -127,7 +128,7 @@ func TestRestageWaitsForTerminatingUsersWithinLimits(t *testing.T) {
 	for graceLeft, want := range map[time.Duration]Verdict{
 		time.Second:      {Action: Delete, Until: death.Add(time.Minute)},
 		80 * time.Second: {Action: Delete, Until: death.Add(110 * time.Second)},
-		5 * time.Minute:  {Action: Wait, Until: death.Add(210 * time.Second)},
+		5 * time.Minute:  {Action: Spare, Until: death.Add(210 * time.Second)},
 		-time.Minute:     {Action: Spare},
 	} {
 		n := newNode(0)
@@ -170,12 +171,12 @@ func TestWhenAStagedVolumeIsRestaged(t *testing.T) {
 		"a working pod and a terminating one": {fault.DeadShared, time.Hour, func(n *node) {
 			n.user("working", owned, fault.Healthy)
 			n.user("leaving", leaving, fault.Dead)
-			n.Removed = func(fault.PodUID) bool { return true }
+			n.Removals = map[fault.PodUID]*Removal{"leaving": {}}
 		}, Restaging, ""},
 		"a working pod and a broken one": {fault.DeadShared, 0, func(n *node) { broken(n); n.user("working", owned, fault.Healthy) }, MountDead, "broken working"},
 		"a pod that went for another volume": {fault.DeadShared, 0, func(n *node) {
 			n.user("leaving", leaving, fault.Dead)
-			n.Removed = func(fault.PodUID) bool { return true }
+			n.Removals = map[fault.PodUID]*Removal{"leaving": {}}
 		}, MountDead, ""},
 		"a Pending user whose claim cannot be read": {fault.DeadShared, 0, func(n *node) {
 			broken(n)
@@ -288,21 +289,8 @@ func TestAMounterIsLockedOutUntilItsSuccessorIsBound(t *testing.T) {
 		{4 * time.Minute, []*Pod{&tolerant}, false}, {4 * time.Minute, nil, false},
 	} {
 		mounters = mounters.Update(step.pods, death.Add(step.after))
-		if _, got := mounters.LockedOut(); got != step.want {
+		if _, got := mounters.lockedOut(); got != step.want {
 			t.Errorf("step %d: locked out is %v", i, got)
-		}
-	}
-}
-
-// The other agent may have written the same value, and this one would take that off.
-func TestTaintingGoesOnIfAnotherAgentHasDeletedTheUsers(t *testing.T) {
-	for stage, want := range map[Stage]Action{NotBegun: Wait, Tainting: Delete} {
-		n := newNode(time.Second)
-		n.stage(fault.DeadShared)
-		n.user("a", Pod{Owner: set, Deadline: death.Add(time.Minute)}, fault.Dead)
-		n.Progress[staged] = Progress{Stage: stage}
-		if got := n.Plan().StagedVolumes[staged].Verdict; got.Action != want {
-			t.Errorf("at stage %d the verdict is %+v, want %s", stage, got, want)
 		}
 	}
 }

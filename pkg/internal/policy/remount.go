@@ -9,7 +9,7 @@ import (
 // remountStep is for a pod with volumes that have no live mount on the host. It remounts all of them, or none.
 func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted wish) step {
 	progress := p.Repairs[user.Pod.Key]
-	if progress.Stage == RepairFailed && p.Now.Before(progress.RetryAt) {
+	if p.Now.Before(progress.RetryAt) {
 		return step{refusal: progress.Why}
 	}
 	next := step{verdict: Verdict{Action: Mend, Reason: Repairing}}
@@ -17,7 +17,6 @@ func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted w
 	for _, f := range unmounted {
 		staging, isBroken := p.Snapshot.Stagings[f.Volume]
 		r := &Repair{Volume: f.Volume, Stages: isBroken && !staging.DriversOwn}
-		r.Taints = r.Stages && !p.Config.DriverSettings.Of(f.Volume.Driver).NoHold
 		if refusal := p.checkRemountable(user.Pod, f, r); refusal.refusal != "" {
 			return refusal
 		}
@@ -25,10 +24,17 @@ func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted w
 			wait = verdict
 		}
 		user.Name, user.Replaced = f.Name, wanted == stagingOnly && r.Stages
+		user.Reattach.Swaps = append(user.Reattach.Swaps, fault.Swap{Dead: f.Device, Name: f.Name})
 		r.Users = []RepairUser{user}
-		if !slices.ContainsFunc(next.remounts, func(other *Repair) bool { return other.Volume == r.Volume }) {
-			next.remounts = append(next.remounts, r)
+		if !slices.ContainsFunc(next.work, func(w Work) bool { return w.Repair.Volume == r.Volume }) {
+			next.work = append(next.work, Work{Kind: Remount, Repair: r})
 		}
+	}
+	for _, w := range next.work {
+		w.Repair.Users[0].Reattach.Swaps = nil
+	}
+	if len(next.work) == 1 && !user.Replaced {
+		next.work[0].Repair.Users[0].Reattach = user.Reattach
 	}
 	switch {
 	case wait.Action != "":
@@ -43,7 +49,9 @@ func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted w
 // checkRemountable returns a refusal that names the fix, or nothing.
 func (p *planner) checkRemountable(pod *Pod, f fault.Fault, r *Repair) step {
 	driver := p.Snapshot.Drivers[f.Volume.Driver]
-	onBare := func(other fault.Fault) bool { return other.Volume == f.Volume && other.State == fault.Missing }
+	onBare := func(other fault.Fault) bool {
+		return other.Volume == f.Volume && other.State == fault.Missing && other.Where == fault.OnHost
+	}
 	switch {
 	case f.Volume.Handle == "":
 		return refuse("volume %.100q is not known to be a CSI driver's, so only a live mount on the host could be swapped in", f.Name)
@@ -51,8 +59,6 @@ func (p *planner) checkRemountable(pod *Pod, f fault.Fault, r *Repair) step {
 		return refuse("driverSettings has \"remount: false\" for driver %.70q", f.Volume.Driver)
 	case f.Supply == fault.BrokenLink:
 		return refuse("the target of volume %.100q is a link to the driver's own mount, whose daemon has to be restarted", f.Name)
-	case r.Taints && !p.Config.Restage:
-		return refuse("the node must be held while volume %.100q is staged again, which takes \"restage: true\"", f.Name)
 	case r.Stages && !p.Remounting[f.Volume] && slices.ContainsFunc(p.Snapshot.Faults, onBare):
 		return refuse("another pod has the bare staging directory of volume %.100q, and has to go first", f.Name)
 	case driver.Endpoint == "" && driver.State != fault.DriverDown && !p.Now.Before(f.Noticed.Add(discoveryTime)):
@@ -82,12 +88,9 @@ func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
 		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
 	}
 	volume, lookingUp := p.withBystander(pod, f, r)
-	mounter, lockedOut := p.Mounters.LockedOut()
 	switch {
 	case driver.State == fault.DriverDown:
 		return p.driverDown(f.Noticed, "")
-	case r.Taints && lockedOut:
-		return p.driverLockedOut(mounter)
 	case driver.Endpoint == "":
 		return Verdict{Action: Wait, Reason: LookingUp, Until: f.Noticed.Add(discoveryTime)}
 	case f.Supply == fault.SupplyUnknown, r.Stages && staging.Supply == fault.SupplyUnknown:
@@ -98,34 +101,5 @@ func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
 		return Verdict{Action: Wait, Reason: Repairing, Until: f.Noticed.Add(sidecarTime)}
 	default:
 		return lookingUp
-	}
-}
-
-// awaitedBy names a pod that is on the node already, and may yet be published from a staging directory that is to be bare.
-// It goes by the volume behind each claim, since two can have the same. A claim that has not been read counts.
-func (p *planner) awaitedBy(volume fault.Volume) string {
-	isPublished := func(f fault.Fault) bool { return f.Volume == volume && f.Where != fault.AtStaging }
-	var waiting, mayWait []string
-	for _, pod := range p.Pods.All() {
-		c := p.plan.Cases[pod.Key]
-		published := c != nil && slices.ContainsFunc(c.Faults, isPublished)
-		if published || pod.Ready || pod.Finished || pod.Terminating() {
-			continue
-		}
-		for _, claim := range pod.Claims() {
-			if answer := p.claim(claim); !answer.Known {
-				mayWait = append(mayWait, pod.String())
-			} else if answer.Value.Volume == volume {
-				waiting = append(waiting, pod.String())
-			}
-		}
-	}
-	switch {
-	case len(waiting) > 0:
-		return slices.Min(waiting)
-	case len(mayWait) > 0:
-		return slices.Min(mayWait)
-	default:
-		return ""
 	}
 }

@@ -3,6 +3,7 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
@@ -26,12 +27,19 @@ func (u *user) working() bool { return !u.broken && !u.waiting && !u.Pod.Termina
 type group struct {
 	volumes   []*StagedVolume
 	users     []*user
-	stage     Stage // Holding or Following if any of the volumes is; otherwise NotBegun
+	holding   bool // the node is tainted for one of the volumes
 	obstacles []Obstacle
 }
 
 func (p *planner) planStagedVolumes() {
-	for volume, staging := range p.Snapshot.Stagings {
+	stagings := map[fault.Volume]fault.Staging{}
+	for volume, progress := range p.Progress {
+		if progress.Retained.Supply == fault.Retained {
+			stagings[volume] = progress.Retained
+		}
+	}
+	maps.Copy(stagings, p.Snapshot.Stagings)
+	for volume, staging := range stagings {
 		if !p.Config.DriverSettings.Of(volume.Driver).NoHold {
 			r := &StagedVolume{Staging: staging}
 			p.findUsers(r)
@@ -64,7 +72,7 @@ func (p *planner) mayHealWithoutHold(g *group) bool {
 			return false
 		}
 	}
-	return g.stage == NotBegun
+	return !g.holding
 }
 
 // dissolve leaves each of a group's users to be judged by itself.
@@ -81,11 +89,7 @@ func (p *planner) newGroup(volumes []*StagedVolume) *group {
 	g := &group{volumes: volumes}
 	byKey := map[fault.PodUID]*user{}
 	for _, r := range volumes {
-		stage := p.Progress[r.Volume].Stage
-		anotherIsAtWork := stage == Following && r.UnderWay()
-		if stage == Holding || anotherIsAtWork && g.stage != Holding {
-			g.stage = stage
-		}
+		g.holding = g.holding || p.Progress[r.Volume].Stage == Holding
 		for _, pod := range r.Users {
 			u := byKey[pod.Key]
 			if u == nil {
@@ -122,7 +126,7 @@ func (p *planner) wantOf(pod *Pod, r *StagedVolume) fault.Fault {
 func (p *planner) need(g *group) (Verdict, bool) {
 	wait := Verdict{Action: Wait, Reason: Restaging}
 	anyWorking := slices.ContainsFunc(g.users, (*user).working)
-	if g.stage == Holding || g.stage == Following && !anyWorking {
+	if g.holding {
 		return wait, true
 	}
 	for _, u := range g.users {
@@ -146,16 +150,10 @@ func (p *planner) need(g *group) (Verdict, bool) {
 	return wait, false
 }
 
-// replacementsAreComing reports whether users have been deleted before this agent's hold has begun.
+// replacementsAreComing reports whether users have been deleted for another of their volumes.
 func (p *planner) replacementsAreComing(r *StagedVolume) bool {
-	switch p.Progress[r.Volume].Stage {
-	case NotBegun: // for another of their volumes
-		return slices.ContainsFunc(r.Users, func(pod *Pod) bool { return pod.Terminating() && p.Removed(pod.Key) })
-	case Tainting: // or by another agent, whose taint was on sooner
-		return r.UnderWay()
-	default:
-		return false
-	}
+	deleted := func(pod *Pod) bool { return pod.Terminating() && p.removed(pod.Key) }
+	return p.Progress[r.Volume].Stage == NotBegun && slices.ContainsFunc(r.Users, deleted)
 }
 
 // blocksBy returns from when a dead staging mount counts as blocking a Pending pod or, if no pod wants it, kubelet.
@@ -179,6 +177,10 @@ func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
 // kubelet unstages only when no pod on the node wants the volume, so deleting
 // fewer than all, or letting a replacement land, heals nothing.
 func (p *planner) judge(g *group) Verdict {
+	// Nobody is called about an obstacle while the driver may yet make the restage needless.
+	if i := slices.IndexFunc(g.users, func(u *user) bool { return u.alone.Reason == DriverRepair }); i >= 0 && !g.holding {
+		return g.users[i].alone
+	}
 	for _, r := range g.volumes {
 		switch {
 		case !p.Config.Drivers.Passes(r.Volume.Driver):
@@ -188,12 +190,13 @@ func (p *planner) judge(g *group) Verdict {
 		}
 	}
 	if g.obstacles = p.findObstacles(g); len(g.obstacles) > 0 {
-		return Verdict{Action: Spare, Reason: UserInTheWay, Detail: describeObstacles(g.obstacles)}
+		last := slices.MaxFunc(g.obstacles, func(a, b Obstacle) int { return a.Why.Until.Compare(b.Why.Until) })
+		return Verdict{Action: Spare, Reason: UserInTheWay, Detail: describeObstacles(g.obstacles), Until: last.Why.Until}
 	}
 	if verdict, wait := p.awaitDriver(g); wait {
 		return verdict
 	}
-	if verdict, wait := p.awaitStart(g); wait && g.stage != Holding {
+	if verdict, wait := p.awaitStart(g); wait && !g.holding {
 		return verdict
 	}
 	deadline := p.Now.Add(TeardownTime)
@@ -218,10 +221,10 @@ func (p *planner) awaitDriver(g *group) (Verdict, bool) {
 			return p.driverDown(r.Condition.Noticed, ""), true
 		}
 	}
-	if m, lockedOut := p.Mounters.LockedOut(); lockedOut {
+	if m, lockedOut := p.Mounters.lockedOut(); lockedOut {
 		return p.driverLockedOut(m), true
 	}
-	if m, starting := p.Mounters.starting(p.Now); starting && g.stage == NotBegun {
+	if m, starting := p.Mounters.starting(p.Now); starting && !g.holding {
 		return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is not Ready", m.Name)), true
 	}
 	return Verdict{}, false
@@ -234,20 +237,19 @@ func (p *planner) awaitStart(g *group) (Verdict, bool) {
 		for _, trouble := range r.lookups {
 			waits = append(waits, trouble.Verdict(LookingUp, p.Now))
 		}
+		tainting := p.Progress[r.Volume].Deadline.After(p.Now)
 		switch until := r.Condition.Noticed.Add(pluginExitTime); {
 		case r.Supply == fault.SupplyUnknown:
 			waits = append(waits, Verdict{Action: Wait, Reason: LookingUp})
 		case !p.MayChangeMounts() && (r.Supply == fault.Bare || r.Unused):
-			// With no plug to fall back on, a hold that ran out would let replacements write to the node's disk.
+			// A hold that ran out would leave the replacements on the bare directory, or on plugs that may not be cleared.
 			waits = append(waits, spare(ClearingOff))
-		case r.Supply == fault.Bare && !r.UnderWay() && p.Progress[r.Volume].Stage != Tainting && p.Now.Before(until):
+		case r.Supply == fault.Bare && !tainting && !r.underWay() && p.Now.Before(until):
 			waits = append(waits, Verdict{Action: Wait, Reason: Restaging, Until: until})
 		}
 	}
 	for _, u := range g.users {
-		if gone := p.goneBy(u.Pod); gone.Sub(p.Now) > MaxHold {
-			waits = append(waits, Verdict{Action: Wait, Reason: Restaging, Detail: fmt.Sprintf("pod %s is terminating", u.Pod), Until: gone.Add(-MaxHold)})
-		} else if u.alone.Action == Wait || u.alone.Action == Spare {
+		if u.alone.Action == Wait || u.alone.Action == Spare {
 			waits = append(waits, u.alone)
 		}
 	}
@@ -266,7 +268,7 @@ func (p *planner) conclude(g *group, verdict Verdict, needed bool) {
 	for _, u := range g.users {
 		u.InTheWay = g.obstacles
 		u.Verdict = u.alone
-		if u.alone.Action == Delete {
+		if u.alone.Action == Delete || verdict.Reason == DriverRepair && u.alone.NeedsPerson() && u.alone.Reason != PlainDirectory {
 			u.Verdict = verdict
 		}
 		// A pod that works is told only if it has to go for the sake of another.

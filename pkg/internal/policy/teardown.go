@@ -46,11 +46,12 @@ func (p *planner) planTeardowns() {
 
 func (p *planner) judgeTeardown(t *Teardown) Verdict {
 	pod := t.Pod
-	if verdict, is := excluded(pod, p.Config); is {
-		return verdict
-	}
 	for _, leftover := range t.Leftovers {
-		if p.excludesDriverOf(leftover.Volume) {
+		switch verdict, is := excluded(pod, p.Config); {
+		case leftover.Plug: // the agent's own plug must keep no pod from ending
+		case is:
+			return verdict
+		case p.excludesDriverOf(leftover.Volume):
 			return spare(DriverExcluded)
 		}
 	}

@@ -19,7 +19,7 @@ const (
 	repairStepTime = 20 * time.Second
 	// A host's daemon that its supervisor restarts at once is not worth an Event of its own.
 	hostPatience = 5 * time.Second
-	// A process gets holderPatience to let go of a dead mount that has been swapped.
+	// A process gets holderPatience to let go of a dead mount that its container no longer has.
 	holderPatience = 5 * time.Second
 	// A driver's sockets are found within discoveryTime of its first fault.
 	discoveryTime = 5 * time.Second
@@ -33,6 +33,24 @@ const (
 	mounterMemory = 2 * time.Minute
 	// Requests that fail without a denial are not worth an Event at first.
 	apiPatience = 30 * time.Second
+	// A plain directory is reported only once the guard has had guardTime to protect it.
+	guardTime = time.Second
+
+	// LateCommitTime is how long a removal that got no answer is taken to be able to commit.
+	// None is sent for a staged volume with less of the hold left, and a hold that ends early waits for it.
+	LateCommitTime = 15 * time.Second
+	// No pod is deleted on a reading of the taint that is older than taintAge, which has room for one request to time out.
+	taintAge = 7 * time.Second
+	// budgetPause is how often a restage that does not fit in the node's budget is considered again.
+	budgetPause = 10 * time.Second
+
+	// After promptRounds of deletions, the next waits: from firstBackOff, doubling up to maxBackOff.
+	promptRounds             = 3
+	firstBackOff, maxBackOff = 10 * time.Second, 5 * time.Minute
+	// StableTime is how long a mount must live after a remedy, and after its own start, to show that the remedy helped.
+	StableTime = time.Minute
+	// After notHelpingTime, deleting is tried again although nothing has changed.
+	notHelpingTime = 24 * time.Hour
 )
 
 // Latest returns the latest of some times.

@@ -14,17 +14,19 @@ type Stage int
 
 // The stages of a restage, as far as a plan needs them.
 const (
-	NotBegun  Stage = iota
-	Following       // another agent has tainted the node, perhaps for this volume
-	Tainting        // this agent has asked for the taint, and has done nothing else yet
-	Holding         // this agent has the taint on for it
-	Ended           // a hold has ended, and the volume is still listed as broken
+	NotBegun Stage = iota
+	Holding        // the node is tainted for it, and its users may be deleted
+	Unstaged       // kubelet counts it as unstaged, though it has kept its record
+	Ended          // a hold has ended, and the volume is still listed as broken
 )
 
 // Progress is what the agent remembers of a broken staged volume.
 type Progress struct {
 	Stage Stage
-	Began time.Time
+	// Once the taint has been claimed: when the hold ends at the latest, and when the taint was last read back.
+	Deadline, TaintSeen time.Time
+	// Retained is set while its driver would give a new pod the old daemon, which only the API server shows.
+	Retained fault.Staging
 	// Claims are those of the volume's users so far, which their replacements have too.
 	Claims map[Claim]bool
 	// Thorough asks for the claims of every pod that is not Ready: a second PersistentVolume can have the same handle.
@@ -47,8 +49,8 @@ type StagedVolume struct {
 	mayWait map[*Pod]Trouble
 }
 
-// UnderWay reports whether the volume looks as it would in the middle of a restage.
-func (r *StagedVolume) UnderWay() bool {
+// underWay reports whether the volume looks as it would in the middle of a restage.
+func (r *StagedVolume) underWay() bool {
 	return len(r.Users) == 0 || slices.ContainsFunc(r.Users, (*Pod).Terminating)
 }
 

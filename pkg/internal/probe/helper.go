@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
@@ -35,8 +36,11 @@ type request struct {
 	ID      uint64
 	Mount   mounts.Mount
 	Timeout time.Duration
-	// Holders asks what keeps Mount's device alive, in place of a probe.
-	Holders bool
+	// Processes asks which of them keep Mount's device alive, in place of a probe.
+	Processes []kubelet.Process
+	// Holders asks whether anything at all does, which has been mounted at MountPoints.
+	Holders     bool
+	MountPoints []string
 }
 
 type reply struct {
@@ -50,9 +54,27 @@ func (h *Helper) Probe(ctx context.Context, m mounts.Mount, late func()) Result 
 	return h.ask(ctx, request{Mount: m, Timeout: h.Timeout}, late)
 }
 
-// OnlyProbesHold reports whether it is certain that no process has a connection mounted or open, probes aside.
-func (h *Helper) OnlyProbesHold(ctx context.Context, device fault.Device) bool {
-	return h.ask(ctx, request{Mount: mounts.Mount{Device: device}, Timeout: h.Timeout, Holders: true}, func() {}).Outcome == Answered
+// OnlyProbesHold reports whether nothing is found to use a connection that was mounted at some paths, probes aside.
+func (h *Helper) OnlyProbesHold(ctx context.Context, device fault.Device, mountPoints []string) bool {
+	r := request{Mount: mounts.Mount{Device: device}, Timeout: h.Timeout, MountPoints: mountPoints, Holders: true}
+	return h.ask(ctx, r, func() {}).Outcome == Answered
+}
+
+// keeperTime bounds a search of one pod's processes, which takes milliseconds unless one of them is stuck.
+const keeperTime = 2 * time.Second
+
+// Keeper names those of some processes that keep a file on a connection, or is empty. In doubt, one does.
+func (h *Helper) Keeper(ctx context.Context, device fault.Device, processes []kubelet.Process) string {
+	if len(processes) == 0 {
+		return ""
+	}
+	ctx, cancel := context.WithTimeout(ctx, keeperTime)
+	defer cancel()
+	result := h.ask(ctx, request{Mount: mounts.Mount{Device: device}, Timeout: h.Timeout, Processes: processes}, func() {})
+	if result.Outcome == Unreachable {
+		return "its processes could not be searched: " + result.Detail
+	}
+	return result.Detail
 }
 
 func (h *Helper) ask(ctx context.Context, r request, late func()) Result {

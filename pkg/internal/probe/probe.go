@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"runtime"
 	"strings"
 	"time"
 
@@ -149,8 +148,8 @@ func (c *Clone) statfs() error {
 	if c.owner == nil {
 		return unix.Fstatfs(c.fd, &stat)
 	}
-	result := make(chan error)
-	go onSpareThread(func() {
+	var err error
+	mounts.OnSpareThread(func() {
 		// Raw calls change this thread alone. They need CAP_SETGID and CAP_SETUID.
 		uid, gid := uintptr(c.owner.UID), uintptr(c.owner.GID)
 		_, _, errno := unix.RawSyscall(unix.SYS_SETRESGID, gid, gid, gid)
@@ -158,29 +157,12 @@ func (c *Clone) statfs() error {
 			_, _, errno = unix.RawSyscall(unix.SYS_SETRESUID, uid, uid, uid)
 		}
 		if errno != 0 {
-			result <- fmt.Errorf("%w: %w", errIdentity, errno)
+			err = fmt.Errorf("%w: %w", errIdentity, errno)
 			return
 		}
-		result <- unix.Fstatfs(c.fd, &stat)
+		err = unix.Fstatfs(c.fd, &stat)
 	})
-	return <-result
-}
-
-// onSpareThread runs f on a thread that ends with the calling goroutine. The
-// main thread will not do: it never ends, and /proc/self shows its identity.
-func onSpareThread(f func()) {
-	runtime.LockOSThread()
-	if unix.Gettid() != unix.Getpid() {
-		f()
-		return
-	}
-	defer runtime.UnlockOSThread()
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		onSpareThread(f)
-	}()
-	<-done
+	return err
 }
 
 // Permitted reports why this process may not probe, if so.

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
@@ -55,11 +56,17 @@ func Serve(in io.Reader, out io.Writer) {
 }
 
 func (r request) answer() Result {
-	if !r.Holders {
+	var holder string
+	switch {
+	case r.Processes != nil:
+		holder = kubelet.Lost{Device: r.Mount.Device}.KeptBy(r.Processes)
+	case r.Holders:
+		holder = findHolder(r.Mount.Device, r.MountPoints)
+	default:
 		return Once(r.Mount)
 	}
-	if pid, found := findHolder(r.Mount.Device); found {
-		return Result{Failed, "process " + pid + " holds it"}
+	if holder != "" {
+		return Result{Failed, holder}
 	}
 	return Result{Outcome: Answered}
 }
@@ -69,15 +76,11 @@ func openWhereItIs(m mounts.Mount) (clone *Clone, err error) {
 	if !m.InHost {
 		return Open(m)
 	}
-	done := make(chan struct{})
-	go onSpareThread(func() {
-		defer close(done)
-		if err = mounts.EnterHost(); err == nil {
-			// The directory above may be the root, and a copy of that would keep every disk of the node in use.
-			clone, err = openAlone(m)
-		}
+	err = mounts.InHost(func() (err error) {
+		// The directory above may be the root, and a copy of that would keep every disk of the node in use.
+		clone, err = openAlone(m)
+		return err
 	})
-	<-done
 	return clone, err
 }
 

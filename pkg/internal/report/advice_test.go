@@ -8,7 +8,7 @@ import (
 
 func TestEachReasonHasANextStep(t *testing.T) {
 	for _, reason := range policy.Reasons() {
-		if advices[reason].cure == "" {
+		if meaning := reason.Meaning(); meaning.Means == "" || meaning.NextStep == "" {
 			t.Errorf("%s has none", reason)
 		}
 	}

@@ -43,6 +43,7 @@ type eventQueue struct {
 	retries []entry // the soonest first; only run uses it
 	dropped func()
 	latest  atomic.Pointer[time.Time] // when an Event was last added
+	settled atomic.Pointer[time.Time] // when none was last left to write
 }
 
 func podReference(pod *policy.Pod) corev1.ObjectReference {
@@ -106,8 +107,10 @@ func (q *eventQueue) run(ctx context.Context) {
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(drainTime, stop) })()
 	for sending.Err() == nil {
 		var due <-chan time.Time
-		if len(q.retries) > 0 {
-			due = time.After(time.Until(q.retries[0].at))
+		if now := time.Now(); len(q.retries) > 0 {
+			due = time.After(q.retries[0].at.Sub(now))
+		} else if len(q.pending) == 0 {
+			q.settled.Store(&now)
 		}
 		select {
 		case next := <-q.pending:

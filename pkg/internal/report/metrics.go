@@ -24,15 +24,15 @@ type Metrics struct {
 	timeToNotice, incidents                                  *prometheus.HistogramVec
 	mountActions, repairSteps                                *prometheus.CounterVec
 	holds, aborts, restageFailures, apiErrors, eventsDropped prometheus.Counter
-	affected                                                 atomic.Pointer[Affected]
+	affected                                                 atomic.Pointer[affected]
 }
 
 const stepWorked, stepFailed = "worked", "failed"
 
-// Affected counts the pods that have a broken volume now.
-type Affected struct {
-	ByReason   map[policy.Reason]int
-	NeedPerson int
+// affected counts the pods that have a broken volume now.
+type affected struct {
+	byReason   map[policy.Reason]int
+	needPerson int
 }
 
 // Status is the state that is read at each scrape.
@@ -43,6 +43,9 @@ type Status struct {
 	DryRun      bool
 	ConfigValid bool
 	HeldSince   time.Time
+	// WaitingSince is set while another agent has the node's lock.
+	WaitingSince time.Time
+	Stranded     int
 }
 
 // NewMetrics registers the metrics.
@@ -61,8 +64,8 @@ func NewMetrics() *Metrics {
 		refusals:        counter("fusewatch_refusals_total", "Pods with a broken volume that were left alone.", "reason"),
 		holds:           counter("fusewatch_holds_total", "Holds begun, one for each staged volume.").WithLabelValues(),
 		aborts:          counter("fusewatch_aborts_total", "Connections aborted after abortHungAfter.").WithLabelValues(),
-		restageFailures: counter("fusewatch_restage_failures_total", "Holds that ended with the volume still broken, at their deadline or over a bare directory.").WithLabelValues(),
-		mountActions:    counter("fusewatch_mount_actions_total", "Mounts cleared or plugged on the host.", "action"),
+		restageFailures: counter("fusewatch_restage_failures_total", "Holds that ended with the volume still broken, at their deadline.").WithLabelValues(),
+		mountActions:    counter("fusewatch_mount_actions_total", "Mounts cleared or plugged on the host, and directories set aside.", "action"),
 		repairSteps:     counter("fusewatch_repair_steps_total", "Remounts and reattaches, one for each pod.", "step", "result"),
 		apiErrors:       counter("fusewatch_api_errors_total", "Deletions and look-ups that failed and were tried again.").WithLabelValues(),
 		eventsDropped:   counter("fusewatch_kubernetes_events_dropped_total", "Kubernetes Events that could not be written.").WithLabelValues(),
@@ -71,7 +74,7 @@ func NewMetrics() *Metrics {
 		incidents: histogram("fusewatch_incident_duration_seconds", "From a pod's mount dying to the incident's outcome.",
 			"outcome", 1, 2, 5, 10, 30, 60, 120, 300, 900),
 	}
-	m.affected.Store(&Affected{})
+	m.affected.Store(&affected{})
 	// A series that starts at one shows no increase.
 	for _, reason := range policy.Reasons() {
 		m.refusals.WithLabelValues(string(reason))
@@ -85,6 +88,7 @@ func NewMetrics() *Metrics {
 	}
 	m.mountActions.WithLabelValues("cleared")
 	m.mountActions.WithLabelValues("plugged")
+	m.mountActions.WithLabelValues("set_aside")
 	for _, trigger := range []fault.Trigger{fault.EBPF, fault.Fanotify, fault.Scan} {
 		m.timeToNotice.WithLabelValues(string(trigger))
 	}
@@ -92,7 +96,15 @@ func NewMetrics() *Metrics {
 }
 
 // SetAffected replaces the count of affected pods.
-func (m *Metrics) SetAffected(a *Affected) { m.affected.Store(a) }
+func (m *Metrics) SetAffected(findings []Finding) {
+	count := &affected{byReason: map[policy.Reason]int{}}
+	for _, f := range findings {
+		if count.byReason[f.Verdict.Reason]++; f.NeedsPerson {
+			count.needPerson++
+		}
+	}
+	m.affected.Store(count)
+}
 
 func driverLabel(driver string) string {
 	if driver == "" {
@@ -170,14 +182,16 @@ func (m *Metrics) collect(emit emitter, version string, s Status) {
 	emit("fusewatch_lost_events_total", "Kernel events that were lost, each made up for by a scan.", float64(s.Health.LostEvents))
 	emit("fusewatch_last_scan_timestamp_seconds", "When the last scan finished.", timestamp(s.Health.LastScan))
 	emit("fusewatch_hold_start_timestamp_seconds", "When the node was tainted, or 0 if it is not.", timestamp(s.HeldSince))
+	emit("fusewatch_lock_wait_start_timestamp_seconds", "When the agent began to wait for another to leave the node, or 0 if it does not.", timestamp(s.WaitingSince))
+	emit("fusewatch_stranded_directories", "Directories that were set aside, and still have files.", float64(s.Stranded))
 	for _, trigger := range s.Health.Triggers {
 		emit("fusewatch_trigger_live", "1 if the trigger is attached and passed its self-test.", truth(trigger.Live), "trigger", string(trigger.Name))
 	}
 
 	affected := m.affected.Load()
-	emit("fusewatch_pods_needing_person", "Pods that stay broken until someone acts.", float64(affected.NeedPerson))
+	emit("fusewatch_pods_needing_person", "Pods that stay broken until someone acts.", float64(affected.needPerson))
 	for _, reason := range policy.Reasons() {
-		emit("fusewatch_pods_affected", "Pods with a broken volume, by the agent's current verdict.", float64(affected.ByReason[reason]), "reason", string(reason))
+		emit("fusewatch_pods_affected", "Pods with a broken volume, by the agent's current verdict.", float64(affected.byReason[reason]), "reason", string(reason))
 	}
 
 	unsteady := map[string]int{}

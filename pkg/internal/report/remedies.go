@@ -10,10 +10,15 @@ import (
 
 const sharedAdvice = " If the driver starts a new daemon once the volume has left the node, set its holdUntil in driverSettings."
 
+// hungAdvice is for a pod that cannot end, since its driver waits for the daemon.
+const hungAdvice = "Mend or kill its daemon, or set config.abortHungAfter"
+
 // remedy is empty where the verdict says it all, and otherwise begins with a space.
 func remedy(c policy.Case, node string) string {
 	reason, origin := c.Verdict.Reason, c.Faults[0].Origin
 	switch {
+	case c.Verdict.Action == policy.Wait && !c.Verdict.Until.IsZero():
+		return "" // the next step is to wait
 	case reason == policy.DryRun, reason == policy.Repairing, reason == policy.AwaitingTurn, reason == policy.RemountBackingOff, reason == policy.PlainDirectory:
 		return ""
 	case reason == policy.HostPath, reason == policy.BareHostPath, c.Faults[0].Kind == fault.HostPath:
@@ -94,6 +99,11 @@ func teardownRemedy(t *policy.Teardown, whyNot, node string) string {
 		return fmt.Sprintf(" The driver may need something to unmount.%s If so, run on node %s: mount -t tmpfs -o ro none %s", whyNot, node, shellQuote(empty[0].Path))
 	}
 	return ""
+}
+
+// FetchCommand packs a directory that was set aside.
+func FetchCommand(folder string) string {
+	return "tar -C " + shellQuote(folder) + " -czf stranded.tar.gz ."
 }
 
 func unmountCommand(paths ...string) string {

@@ -40,6 +40,8 @@ const (
 	PodRepaired       EventReason = "FuseRepairedInPlace"
 	RepairFailed      EventReason = "FuseRepairFailed"
 	GateFailed        EventReason = "FuseReadinessGateFailed"
+	FilesSetAside     EventReason = "FuseFilesSetAside"
+	JournalFailed     EventReason = "FuseJournalFailed"
 	NodeTainted       EventReason = "FuseNodeTainted"
 	NodeUntainted     EventReason = "FuseNodeUntainted"
 )
@@ -75,6 +77,12 @@ func New(client rest.Interface, node string, log *slog.Logger) *Reporter {
 // Run writes Events until shortly after ctx ends.
 func (r *Reporter) Run(ctx context.Context) { r.events.run(ctx) }
 
+// Written reports whether every Event that was queued before some time has left the queue.
+func (r *Reporter) Written(before time.Time) bool {
+	settled := r.events.settled.Load()
+	return settled != nil && settled.After(before)
+}
+
 // Died counts a connection's death. It is called once, and only if a running pod was on it.
 func (r *Reporter) Died(f fault.Fault) {
 	r.Metrics.deaths.WithLabelValues(faultLabel(f), string(f.Cause.Kind)).Inc()
@@ -102,7 +110,9 @@ func (r *Reporter) Spared(c policy.Case, first bool) {
 		policy.DryRun: DryRun, policy.NotDead: MountUnhealthy, policy.PlainDirectory: MountMissing, policy.BareHostPath: MountMissing,
 		policy.BackingOff: BackingOff, policy.NotHelping: BackingOff, policy.RemountBackingOff: BackingOff,
 	}[v.Reason]
-	if !ok {
+	if !ok && c.Faults[0].SetAside {
+		reason = MountMissing
+	} else if !ok {
 		reason = PodSpared
 	}
 	message := fmt.Sprintf("%s Pod %s was not deleted: %s [%s].%s%s", describe(c.Faults), c.Pod.Name, v, v.Reason, whyUnrepaired(c), remedy(c, r.events.node))
@@ -146,7 +156,7 @@ func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string,
 // Unmounted tells of a pod that has been repaired in place, but has another volume with nothing on its target.
 func (r *Reporter) Unmounted(c policy.Case, target string) {
 	message := fmt.Sprintf("Volume %q of pod %s has a live mount again, but nothing is mounted at %q, "+
-		"where the pod's next container would write to the node's disk. Delete the pod and create it again.", c.Faults[0].Name, c.Pod.Name, target)
+		"and the guard is off, so the pod's next container would write to the node's disk. Delete the pod and create it again.", c.Faults[0].Name, c.Pod.Name, target)
 	r.tellAll([]*policy.Pod{c.Pod}, MountMissing, true, message, "pod", c.Pod.String(), "path", target)
 }
 
@@ -181,10 +191,13 @@ func (r *Reporter) GateFailed(pod *policy.Pod, want policy.Readiness, trouble po
 	r.tellAll([]*policy.Pod{pod}, GateFailed, true, message, "pod", pod.String())
 }
 
-// Stuck reports a deleted pod that does not go. teardown is nil if it has nothing left over.
-func (r *Reporter) Stuck(pod *policy.Pod, teardown *policy.Teardown, whyNotCleared string) {
+// Stuck reports a deleted pod that does not go. c is nil if it has no fault, and teardown if it has nothing left over.
+func (r *Reporter) Stuck(pod *policy.Pod, c *policy.Case, teardown *policy.Teardown, whyNotCleared string) {
 	r.Metrics.refusals.WithLabelValues(string(policy.StuckTerminating)).Inc()
 	message := fmt.Sprintf("Pod %s is still terminating well after its grace period, and will not be deleted again. Check its finalizers, its driver and kubelet's log.", pod.Name)
+	if c != nil && c.Faults[0].State == fault.Hung {
+		message += " " + describe(c.Faults) + " " + hungAdvice + "."
+	}
 	r.tellAll([]*policy.Pod{pod}, PodStuck, true, message+teardownRemedy(teardown, whyNotCleared, r.events.node), "pod", pod.String())
 }
 
@@ -222,24 +235,33 @@ type Restage struct {
 	fault.Staging
 	Users     []*policy.Pod // all that it has had
 	Left      []*policy.Pod // those that are still there
-	MayChange bool          // the agent may clear and plug
-	Err       error         // of the last clear or plug
+	MayChange bool          // the agent may clear
+	Err       error         // of the last clear
 }
 
-// RestageFailed reports a hold that has run out, or that has ended over a bare directory.
+// RestageFailed reports a hold that has run out.
 func (r *Reporter) RestageFailed(failure Restage) {
 	r.Metrics.restageFailures.Inc()
 	r.tellAll(failure.Users, RestageFailed, true, describeFailure(failure, r.events.node), "driver", failure.Volume.Driver, "path", failure.Path)
 }
 
-// MountChanged records a clear or a plug, for the pods whose volume it was.
+// MountChanged records a clear, a plug or a directory that was set aside, for the pods whose volume it was.
 func (r *Reporter) MountChanged(change fault.MountChange, users []*policy.Pod) {
 	reason, action := MountPlugged, "plugged"
-	if change.Action == fault.Clear {
+	switch change.Action {
+	case fault.Clear:
 		reason, action = MountCleared, "cleared"
+	case fault.SetAside:
+		reason, action = FilesSetAside, "set_aside"
 	}
 	r.Metrics.mountActions.WithLabelValues(action).Inc()
-	r.tellAll(users, reason, change.Action == fault.PlugStaging, describeChange(change), "path", change.Path)
+	routine := change.Action == fault.Clear || change.Action == fault.Fill
+	r.tellAll(users, reason, !routine, describeChange(change, r.events.node), "path", change.Path)
+}
+
+// JournalFailed tells the Node what a journal that cannot be read or written costs.
+func (r *Reporter) JournalFailed(effect string, err error) {
+	r.tellAll(nil, JournalFailed, true, effect+": "+pods.Quote(err)+".")
 }
 
 // tell also writes to the claim of each broken volume.

@@ -35,17 +35,19 @@ func describe(faults []fault.Fault) string {
 				"If the driver means that (%s), list it under drivers.exclude.", f.Name, f.Volume.Driver, f.Detail))
 		case f.Where == fault.Overlaid:
 			sentences = append(sentences, volume+" was repaired by its driver, but would be dead again once another of its pods has gone.")
+		case f.SetAside:
+			sentences = append(sentences, fmt.Sprintf("%s has become a plain directory: what the pod writes there goes to %.400q on the node.", volume, f.Directory))
 		case f.State == fault.Missing:
 			sentences = append(sentences, volume+" has become a plain directory: what the pod writes there does not reach the volume.")
 		case f.Plug:
-			sentences = append(sentences, volume+" is dead: its mount was gone, and fusewatch has put a dead mount in its place.")
+			sentences = append(sentences, volume+" is dead: its mount was gone, and fusewatch has put a dead mount in its place, or made the directory immutable.")
 		case f.State == fault.Dead:
 			sentences = append(sentences, fmt.Sprintf("%s is dead: %s (seen by %s).", volume, f.Cause, f.Trigger))
 		default:
 			sentences = append(sentences, fmt.Sprintf("%s is %s: %s.", volume, f.State, f.Detail))
 		}
 	}
-	return strings.Join(sentences, " ")
+	return strings.Join(slices.Compact(sentences), " ")
 }
 
 // whyUnrepaired is empty, or begins with a space.
@@ -90,20 +92,22 @@ func describeFailure(f Restage, node string) string {
 	if f.Err != nil {
 		text += " Changing the mount failed: " + pods.Quote(f.Err) + "."
 	}
-	if f.Supply == fault.Bare {
-		text += " Data loss: nothing is mounted on the staging directory, so a new pod may write to the node's disk."
-	}
 	if f.DriversOwn {
 		return text + releaseRemedy(f.Staging, node)
 	}
 	return text + restageRemedy([]fault.Staging{f.Staging}, node)
 }
 
-func describeChange(change fault.MountChange) string {
+func describeChange(change fault.MountChange, node string) string {
 	switch change.Action {
 	case fault.PlugStaging:
 		return fmt.Sprintf("Nothing was mounted at %q, so a dead mount was put there: a new pod fails to start, and does not write to the node's disk.", change.Path)
 	case fault.PlugTarget:
+		return fmt.Sprintf("The volume was not mounted at %q, so a dead mount was put there: a container fails to start, and does not write to the node's disk.", change.Path)
+	case fault.SetAside:
+		return fmt.Sprintf("The directory %q was on the node's disk in place of a FUSE volume, so what was written there is not in the volume. "+
+			"It is now %q, and stays until you remove it. To fetch it, run on node %s: %s", change.Path, change.To, node, FetchCommand(change.To))
+	case fault.Fill:
 		return fmt.Sprintf("kubelet could not unpublish %q with nothing mounted there, so an empty file system was put there for the driver to unmount.", change.Path)
 	default:
 		return fmt.Sprintf("The mount at %q served no running container and was in kubelet's way, so it was detached.", change.Path)

@@ -85,7 +85,7 @@ func askNode(ctx context.Context, t tunnel, n node, agents []agentPod, q Query) 
 }
 
 func merge(nodes []node, answers []answer, namespace string) *Cluster {
-	c := &Cluster{Pods: []Pod{}, TaintedNodes: []TaintedNode{}, SilentNodes: []SilentNode{}, DryRunNodes: []string{}, ConfigRefusedNodes: []string{}, Nodes: len(nodes)}
+	c := &Cluster{Pods: []Pod{}, TaintedNodes: []TaintedNode{}, SilentNodes: []SilentNode{}, Stranded: []Stranded{}, DryRunNodes: []string{}, ConfigRefusedNodes: []string{}, Nodes: len(nodes)}
 	for i, n := range nodes {
 		if n.tainted {
 			c.TaintedNodes = append(c.TaintedNodes, TaintedNode{n.name, n.deadline})
@@ -113,6 +113,10 @@ func (c *Cluster) add(node string, r *Report, namespace string) {
 	}
 	if r.ConfigRefused {
 		c.ConfigRefusedNodes = append(c.ConfigRefusedNodes, node)
+	}
+	for _, stranded := range r.Stranded {
+		stranded.Node = node
+		c.Stranded = append(c.Stranded, stranded)
 	}
 	for _, pod := range r.Pods {
 		pod.Node = node

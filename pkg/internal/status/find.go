@@ -155,7 +155,7 @@ func agentIn(pod *corev1.Pod) agentPod {
 	i := slices.IndexFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.Name == container })
 	switch {
 	case agent.port == "":
-		agent.unusable = errors.New("its agent's pod does not set " + AddressVariable + "; upgrade the chart")
+		agent.unusable = errors.New("its agent's pod does not set " + AddressVariable)
 	case i >= 0 && pod.Status.ContainerStatuses[i].State.Waiting != nil:
 		agent.unusable = fmt.Errorf("its agent is not running: %.80s", pod.Status.ContainerStatuses[i].State.Waiting.Reason)
 	case pod.Status.Phase != corev1.PodRunning:

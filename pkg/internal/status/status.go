@@ -33,8 +33,9 @@ type Agent struct {
 // Report is one agent's answer.
 type Report struct {
 	Agent
-	Node string `json:"node"`
-	Pods []Pod  `json:"pods"`
+	Node     string     `json:"node"`
+	Pods     []Pod      `json:"pods"`
+	Stranded []Stranded `json:"stranded,omitempty"`
 	// Judged counts the pods that WhatIf has looked at.
 	Judged int `json:"judged,omitempty"`
 }
@@ -68,6 +69,7 @@ type Cluster struct {
 	Pods         []Pod         `json:"pods"`
 	TaintedNodes []TaintedNode `json:"taintedNodes"`
 	SilentNodes  []SilentNode  `json:"silentNodes"`
+	Stranded     []Stranded    `json:"strandedDirectories"`
 	// DryRunNodes and ConfigRefusedNodes are among those that have answered.
 	DryRunNodes        []string `json:"dryRunNodes"`
 	ConfigRefusedNodes []string `json:"configRefusedNodes"`
@@ -82,6 +84,14 @@ type TaintedNode struct {
 	Deadline time.Time `json:"deadline,omitzero"`
 }
 
+// Stranded is a directory that was set aside, with files that were meant for a volume.
+type Stranded struct {
+	Node string `json:"node"`
+	Path string `json:"path"`
+	// Fetch is a command to run on the node.
+	Fetch string `json:"fetch"`
+}
+
 // SilentNode may have broken pods that are not listed.
 type SilentNode struct {
 	Name   string `json:"name"`
@@ -89,4 +99,6 @@ type SilentNode struct {
 }
 
 // AllWell reports whether every node has answered, and has nothing to show.
-func (c *Cluster) AllWell() bool { return len(c.Pods)+len(c.TaintedNodes)+len(c.SilentNodes) == 0 }
+func (c *Cluster) AllWell() bool {
+	return len(c.Pods)+len(c.TaintedNodes)+len(c.SilentNodes)+len(c.Stranded) == 0
+}

@@ -61,7 +61,7 @@ func (t tunnel) get(ctx context.Context, agent agentPod, route Route) (*Report, 
 	}
 	response, err := http.ReadResponse(bufio.NewReader(&dataReader{conn: conn}), nil)
 	if err != nil {
-		return nil, fmt.Errorf("its agent gave no answer, as one that is stopping or is older than this command does: %w", err)
+		return nil, fmt.Errorf("its agent gave no answer, as one does that is stopping: %w", err)
 	}
 	defer response.Body.Close()
 	var report Report

@@ -48,7 +48,7 @@ type forecast struct {
 
 func newForecast(client rest.Interface, node string, s policy.Situation) *forecast {
 	s.Claims, s.Jobs = map[policy.Claim]policy.Answer[policy.Source]{}, map[string]policy.Answer[policy.JobRule]{}
-	s.Repairs, s.Removed = map[fault.PodUID]policy.RepairProgress{}, func(fault.PodUID) bool { return false }
+	s.Repairs = map[fault.PodUID]policy.RepairProgress{}
 	return &forecast{s, client, node, map[string]error{}, map[fault.Volume]bool{}}
 }
 
@@ -100,7 +100,7 @@ func (f *forecast) tryRemounts(ctx context.Context, plan policy.Plan) (learnt bo
 		if _, err := pods.Requests(ctx, f.client, f.node, w.Repair); err != nil {
 			for _, user := range w.Repair.Users {
 				progress := f.Repairs[user.Pod.Key]
-				progress.Stage, progress.Failed, progress.Why, progress.RetryAt = policy.RepairFailed, policy.Remount, err.Error(), f.Now.Add(time.Hour)
+				progress.Failed, progress.Why, progress.RetryAt = policy.Remount, err.Error(), f.Now.Add(time.Hour)
 				f.Repairs[user.Pod.Key] = progress
 			}
 			learnt = true

@@ -79,3 +79,20 @@ tests:
       - expr: count(ALERTS{alertname="FusewatchAgentMissing", alertstate="firing"})
         eval_time: 15m
         exp_samples: [{labels: '{}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_stranded_directories{instance="bad"}', values: 0 2x4}
+      - {series: 'fusewatch_stranded_directories{instance="fetched"}', values: 1x3 0 0}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchFilesSetAside", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]
+  - interval: 1m
+    input_series:
+      - {series: 'fusewatch_lock_wait_start_timestamp_seconds{instance="bad"}', values: 0x2 180 180 180}
+      - {series: 'fusewatch_lock_wait_start_timestamp_seconds{instance="acting"}', values: 0x5}
+      - {series: 'fusewatch_lock_wait_start_timestamp_seconds{instance="brief"}', values: 0x4 290}
+    promql_expr_test:
+      - expr: count by (instance) (ALERTS{alertname="FusewatchLongLockWait", alertstate="firing"})
+        eval_time: 5m
+        exp_samples: [{labels: '{instance="bad"}', value: 1}]

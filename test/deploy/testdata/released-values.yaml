@@ -1,4 +1,4 @@
-# Every value of the first release's chart, none at its default except config.version. This file never changes.
+# Every value that the chart began with, none at its default except config.version. This file never changes.
 global: {team: storage}
 image: {repository: registry.example/fusewatch, tag: custom, pullPolicy: Always}
 imagePullSecrets: [{name: registry}]

@@ -30,6 +30,7 @@ var scenarios = map[string]func(rig.T, *rig.Node){
 	"repair-on-top":       aPodIsRepairedOnTop,
 	"invalidated-subpath": anInvalidatedSubPathIsDeclined,
 	"no-repair":           aRepairIsDeclined,
+	"loop":                aHungConnectionBehindALoopDeviceIsNotAborted,
 	"autofs":              anIdleAutomountExpires,
 }
 

@@ -1,0 +1,157 @@
+// Package guard keeps one thing true: a target of a FUSE volume is never a writable directory on the node's disk.
+//
+// It is woken by the mount table, and waits for no plan, turn or API request.
+package guard
+
+import (
+	"context"
+	"log/slog"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
+)
+
+const (
+	// A sealed target is plugged after driversTime, in which its driver may mount there again.
+	driversTime = 2 * time.Second
+	// Nothing announces a process. But a runtime mounts a container's image on the host at most startTime before it
+	// starts the container. So a target that is bare or sealed is looked at every quickPoll until then, and later every slowPoll.
+	startTime           = 5 * time.Second
+	quickPoll, slowPoll = 50 * time.Millisecond, 2 * time.Second
+	// While mounts change without pause, the guard takes one part in share of a processor, apart from a burst.
+	share, burst = 3, 300 * time.Millisecond
+)
+
+// Options is what a Guard works with. The functions must not block.
+type Options struct {
+	Dir kubelet.Dir
+	// Tables is the agent's own mount table, which has all of kubelet's mounts.
+	Tables *mounts.Watch
+	// Tell is given each plug and each folder that is set aside, with the pod if there is one.
+	Tell func(fault.MountChange, fault.PodUID)
+	// Reported is called after Report has changed.
+	Reported func()
+	Log      *slog.Logger
+}
+
+// Guard seals and plugs bare targets. Until it has orders, it only lifts seals.
+type Guard struct {
+	Options
+	look, learnt wake.Signal
+	orders       atomic.Pointer[fault.Orders]
+	report       atomic.Pointer[fault.Guarded]
+	evidence     evidence
+
+	mu      sync.Mutex // is held during a pass
+	targets map[string]*target
+	// stagingSeals has the staging directories that were found sealed. Only an earlier release seals those.
+	stagingSeals []string
+	lastFailures map[string]bool // by path
+}
+
+// New returns a guard, which does nothing until Run is called.
+func New(opts Options) *Guard {
+	g := &Guard{Options: opts, look: wake.New(), learnt: wake.New(), targets: map[string]*target{}}
+	g.orders.Store(&fault.Orders{Off: true})
+	g.report.Store(&fault.Guarded{})
+	return g
+}
+
+// Order replaces the guard's orders. They must not be changed afterwards.
+func (g *Guard) Order(orders fault.Orders) {
+	if !g.orders.Swap(&orders).Equal(orders) {
+		g.look.Raise()
+	}
+}
+
+// Report says what the guard has in hand.
+func (g *Guard) Report() fault.Guarded { return *g.report.Load() }
+
+// Volumes returns those that are known to be FUSE, for the journal.
+func (g *Guard) Volumes() []fault.KnownVolume { return g.evidence.list() }
+
+// Learnt is signalled after Volumes has changed. It serves one receiver.
+func (g *Guard) Learnt() <-chan struct{} { return g.learnt }
+
+// Claim leaves some targets to a job until it calls release. It waits for a pass that is under way.
+func (g *Guard) Claim(claimed []fault.Target) (release func()) {
+	mark := func(isClaimed bool) {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		for _, c := range claimed {
+			t := g.target(g.Dir.Target(c.Pod, c.Name))
+			t.claimed, t.inspected = isClaimed, false
+		}
+		g.look.Raise()
+	}
+	mark(true)
+	return func() { mark(false) }
+}
+
+// Recall adds the volumes that an earlier agent knew.
+func (g *Guard) Recall(known []fault.KnownVolume) {
+	for _, volume := range known {
+		g.evidence.add(volume)
+	}
+}
+
+// Run guards until ctx ends. It needs hostPID.
+func (g *Guard) Run(ctx context.Context) error {
+	// kubelet's mounts change the host's table too, and so does each container that starts.
+	host, err := mounts.NewWatch(mounts.Host)
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	ctx, cancel := context.WithCancel(ctx)
+	var notifier sync.WaitGroup
+	defer notifier.Wait()
+	defer cancel()
+	changed := make(chan struct{})
+	notifier.Go(func() { host.Notify(ctx, changed) })
+	return g.Dir.OnHost(func() error {
+		g.findStagingSeals()
+		g.keepWatch(ctx, changed)
+		// There may be no next agent. One pass plugs what is sealed, and the other lifts those seals.
+		g.pass(0)
+		g.pass(0)
+		for _, seal := range g.Report().Seals {
+			g.Log.Warn(`a container has a sealed directory; if there will be no next agent, run "chattr -i" on it once kubelet has unmounted it`, "path", seal.Path)
+		}
+		return nil
+	})
+}
+
+func (g *Guard) keepWatch(ctx context.Context, mountsChanged <-chan struct{}) {
+	pace, lastChange := wake.Pace{Share: share, Burst: burst}, time.Now()
+	for ctx.Err() == nil {
+		began := time.Now()
+		var again <-chan time.Time
+		switch unsettled := g.pass(driversTime); {
+		case unsettled && time.Since(lastChange) < startTime:
+			again = time.After(quickPoll)
+		case unsettled:
+			again = time.After(slowPoll)
+		}
+		pace.Spend(ctx, time.Since(began))
+		select {
+		case <-ctx.Done():
+		case <-mountsChanged:
+			lastChange = time.Now()
+		case <-g.look:
+		case <-again:
+		}
+	}
+}
+
+func (g *Guard) publish(report fault.Guarded) {
+	if old := g.report.Swap(&report); !slices.Equal(old.Seals, report.Seals) || !slices.Equal(old.BareBinds, report.BareBinds) {
+		g.Reported()
+	}
+}

@@ -1,0 +1,227 @@
+package guard
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/bare"
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
+)
+
+// target is a pod's CSI volume of which kubelet has a record.
+type target struct {
+	fault.Use
+	volume  fault.VolumeID // empty until the record has been read
+	claimed bool
+	// inspected is false while the directory may have a seal that is not the guard's own: an earlier agent's, or a job's.
+	inspected bool
+	sealed    time.Time // zero if it is not
+	bound     bool
+	kept      fault.Kept
+	wasBind   bool // its plug stands for a bind of the bare staging directory
+}
+
+// pass is one look at every target.
+type pass struct {
+	*Guard
+	orders *fault.Orders
+	table  *mounts.Table
+	disk   *bare.Disk
+	// processes is read when first needed, and so after the table. A pod whose target is unpublished in the ordinary way has none by then.
+	processes map[fault.PodUID][]kubelet.Process
+	// unsettled is set if a process that starts or ends would call for another pass.
+	unsettled bool
+	failures  map[string]bool
+}
+
+// pass protects every target before it plugs any, since a plug costs a reading of the table.
+func (g *Guard) pass(patience time.Duration) (unsettled bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	table, err := g.Tables.Table()
+	if err != nil {
+		g.Log.Error("the guard cannot read the mount table", "error", err)
+		return true
+	}
+	p := &pass{Guard: g, orders: g.orders.Load(), table: table, disk: bare.NewDisk(g.Dir), failures: map[string]bool{}}
+	defer p.disk.Close()
+	targets, stagings := g.listTargets(), g.Dir.Stagings()
+	p.learn(targets, stagings)
+
+	var toPlug []*target
+	for _, t := range targets {
+		if !t.claimed && p.protect(t, patience) {
+			toPlug = append(toPlug, t)
+		}
+	}
+	for _, t := range toPlug {
+		p.plug(t)
+	}
+	p.rescueStagings(stagings, targets, toPlug)
+	p.liftSeals(targets)
+	p.liftStagingSeals(targets)
+	g.lastFailures = p.failures
+	g.publish(reportOn(targets))
+	return p.unsettled
+}
+
+// protect reports whether a target is now due for a plug.
+func (p *pass) protect(t *target, patience time.Duration) (due bool) {
+	if !t.inspected {
+		p.adoptSeal(t)
+	}
+	top, mounted := p.table.Top(t.Path)
+	switch {
+	case !mounted:
+		// A seal that is there already is seen through, whatever the orders are now.
+		return (p.guards(t) || !t.sealed.IsZero()) && p.protectBare(t, patience)
+	case kubelet.IsBindOfStaging(top, t.volume) && p.guards(t):
+		return p.unbind(t, top)
+	default:
+		t.wasBind = t.wasBind && top.Plug
+		return false
+	}
+}
+
+func (p *pass) guards(t *target) bool {
+	return p.evidence.of(t.volume).ID != "" && p.orders.Guards(t.Pod, t.volume)
+}
+
+func (p *pass) protectBare(t *target, patience time.Duration) (due bool) {
+	directory, err := p.disk.Inspect(t.Path)
+	if errors.Is(err, unix.ENOTDIR) {
+		return false // the driver publishes a link
+	}
+	p.unsettled = true
+	if directory.HasFiles && !p.setTargetAside(t) {
+		return false // a seal would not protect the files, and a plug would hide them
+	}
+	if len(p.processesOf(t.Pod)) == 0 {
+		p.lift(t) // the pod is ending, or has yet to start
+		return false
+	}
+	return !p.seal(t) || time.Since(t.sealed) >= patience
+}
+
+// unbind does not wait for a process: the container is about to be created.
+func (p *pass) unbind(t *target, bind mounts.Mount) (due bool) {
+	p.unsettled = true
+	p.seal(t)
+	if !p.worked(t.Path, bare.Unbind(bind)) {
+		return false
+	}
+	t.wasBind = true
+	p.note(fault.KnownVolume{ID: t.volume, Staged: strings.HasSuffix(bind.Origin().Path, "/globalmount")})
+	if directory, _ := p.disk.Inspect(t.Path); directory.HasFiles {
+		return p.setTargetAside(t) && p.seal(t)
+	}
+	return true
+}
+
+func (p *pass) plug(t *target) {
+	plugged, err := bare.Plug(t.Path, bare.Dead, p.Tables)
+	if p.worked(t.Path, err) && plugged {
+		p.Tell(fault.MountChange{Action: fault.PlugTarget, Path: t.Path}, t.Pod)
+	}
+}
+
+func (p *pass) setTargetAside(t *target) bool {
+	t.sealed, t.inspected = time.Time{}, false // a seal is lifted first
+	return p.setAside(t.Path, t.Pod)
+}
+
+func (p *pass) setAside(path string, pod fault.PodUID) bool {
+	to, err := p.disk.SetAside(path)
+	if to != "" {
+		p.Tell(fault.MountChange{Action: fault.SetAside, Path: path, To: to}, pod)
+	}
+	return p.worked(path, err)
+}
+
+// rescueStagings sets a bare staging directory aside if it has files, which its driver might delete,
+// or if a container has been quicker than the guard and could write some.
+func (p *pass) rescueStagings(stagings []fault.VolumeID, targets, plugged []*target) {
+	p.processes = nil
+	for _, volume := range stagings {
+		path := p.Dir.StagingPathOf(volume)
+		if _, mounted := p.table.Top(path); mounted || !p.evidence.of(volume).Staged || !p.orders.Guards("", volume) {
+			continue
+		}
+		directory, _ := p.disk.Inspect(path)
+		holder := slices.IndexFunc(plugged, func(t *target) bool {
+			return t.volume == volume && t.wasBind && p.useOf(path, directory, t).any()
+		})
+		excludedHasIt := func(t *target) bool {
+			top, _ := p.table.Top(t.Path)
+			return kubelet.IsBindOfStaging(top, volume) && !p.guards(t)
+		}
+		if !directory.HasFiles && holder < 0 || slices.ContainsFunc(targets, excludedHasIt) {
+			continue
+		}
+		var pod fault.PodUID
+		if holder >= 0 {
+			pod = plugged[holder].Pod
+		}
+		p.setAside(path, pod)
+	}
+}
+
+func (p *pass) processesOf(pod fault.PodUID) []kubelet.Process {
+	if p.processes == nil {
+		p.processes = p.Dir.ProcessesByPod()
+	}
+	return p.processes[pod]
+}
+
+// worked logs a path's error, unless the last pass had one there too.
+func (p *pass) worked(path string, err error) bool {
+	if err == nil {
+		return true
+	}
+	if p.failures[path] = true; !p.lastFailures[path] {
+		p.Log.Warn("the guard cannot protect a directory; trying again", "path", path, "error", err)
+	}
+	return false
+}
+
+// listTargets reads each of kubelet's records once, and returns the targets in the order of their paths.
+func (g *Guard) listTargets() []*target {
+	listed := map[string]*target{}
+	for _, use := range g.Dir.Targets() {
+		t := g.target(use)
+		if t.volume == "" {
+			t.Volume, _ = kubelet.ReadVolume(strings.TrimSuffix(t.Path, "/mount"))
+			t.volume = t.Volume.ID()
+		}
+		listed[t.Path] = t
+	}
+	g.targets = listed
+	return slices.SortedFunc(maps.Values(listed), func(a, b *target) int { return cmp.Compare(a.Path, b.Path) })
+}
+
+func (g *Guard) target(use fault.Use) *target {
+	if g.targets[use.Path] == nil {
+		g.targets[use.Path] = &target{Use: use}
+	}
+	return g.targets[use.Path]
+}
+
+func reportOn(targets []*target) (report fault.Guarded) {
+	for _, t := range targets {
+		if !t.sealed.IsZero() && !t.claimed {
+			report.Seals = append(report.Seals, fault.Seal{Use: t.Use, Since: t.sealed, Bound: t.bound, Kept: t.kept})
+		}
+		if t.wasBind {
+			report.BareBinds = append(report.BareBinds, t.Use)
+		}
+	}
+	return report
+}

@@ -2,6 +2,7 @@ package probe
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -47,13 +48,17 @@ func findHolder(device fault.Device, mountPoints []string) string {
 	return kubelet.Lost{Device: device}.KeptBy(others)
 }
 
-// findLostLoop names a loop device whose file the host has no path to, as after a lazy unmount.
-// Asking the device which file system that is on would ask the hung daemon.
+// findLostLoop names a loop device whose file the host has no path to, as after a lazy unmount. Its path then begins
+// at the lost mount, and may lead to another file, so the sizes must agree too. Asking the device would ask the hung daemon.
 func findLostLoop() string {
-	loops, _ := filepath.Glob("/sys/block/loop*/loop/backing_file")
+	const sector = 512
+	loops, _ := filepath.Glob("/sys/block/loop*/loop")
 	for _, loop := range loops {
-		name, _ := os.ReadFile(loop)
-		if _, err := kubelet.Identify(unix.AT_FDCWD, "/proc/1/root"+strings.TrimSuffix(string(name), "\n")); err != nil {
+		name, _ := os.ReadFile(loop + "/backing_file")
+		sectors, _ := os.ReadFile(filepath.Dir(loop) + "/size")
+		var file unix.Statx_t
+		err := unix.Statx(unix.AT_FDCWD, "/proc/1/root"+strings.TrimSuffix(string(name), "\n"), unix.AT_STATX_DONT_SYNC, unix.STATX_SIZE, &file)
+		if err != nil || fmt.Sprintln(file.Size/sector) != string(sectors) {
 			return loop
 		}
 	}

@@ -64,6 +64,25 @@ func TestAnIncidentEndsAsHealedOnceTheReplacementHasALiveMount(t *testing.T) {
 	}
 }
 
+func TestAnIncidentEndsAsHealedThoughItsReplacementHadAFaultThatPassed(t *testing.T) {
+	s := newScene(t)
+	agent := s.start(scanOften, s.configFlag(""))
+	old := s.replaced()
+	s.configFlag("driverSettings: {" + rig.Direct + ": {wait: 10m}}")
+	agent.Await("configuration reloaded")
+	replacement := s.PendingPod(siblingOf(old))
+	first := s.serveData(replacement)
+	first.Kill()
+	agent.AwaitMetric(1, "fusewatch_pods_affected", "DriverRepair")
+	s.catchUp()
+	rig.TearDown(t, first.Path)
+	agent.AwaitMetric(0, "fusewatch_pods_affected", "DriverRepair")
+
+	s.serveData(replacement)
+	s.MarkRunning(replacement)
+	s.AwaitEvent(t, s.Namespace, ownerOf(old), "FuseHealed", old.Name)
+}
+
 func TestAReplacementThatIsNeverSeenIsAnOutcomeOfItsOwn(t *testing.T) {
 	s := newScene(t)
 	agent := s.start(neverScan)

@@ -78,8 +78,9 @@ func (t *Tracker) awaitReplacement(s *Scene, in *incident, old *policy.Pod, live
 	case !t.wholeNode, next.handedOn, in.outcome == report.Healed:
 		return old == nil
 	case itsIncident != nil && !itsIncident.began.IsZero():
-		itsIncident.began, next.handedOn = in.began, true
-		return old == nil
+		// A fault that passes by itself, as while a driver mounts anew, ends with no outcome. It must not take this one along.
+		itsIncident.began, next.handedOn = in.began, itsIncident.outcome != "" || s.Removals[next.pod] != nil
+		return next.handedOn && old == nil
 	case replacement != nil:
 		return t.verify(s, in, replacement, live) && old == nil
 	case old != nil:

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 	corev1 "k8s.io/api/core/v1"
@@ -155,6 +156,23 @@ func TestASuccessorFinishesARemountAtAnyStep(t *testing.T) {
 			rig.Eventually(t, "the seal to go", func() bool { return !immutable(t, user.Target) })
 		})
 	}
+}
+
+// kubelet's pause after a failure is about as long as the failures have lasted.
+func TestASuccessorWaitsForKubeletsNextAttemptToUnstage(t *testing.T) {
+	s := newScene(t)
+	v, agent := s.stage(1), s.start(neverScan)
+	v.beginHold()
+	stop := v.failToUnstage()
+	v.unpublish()
+	v.awaitNoMount(v.daemon.Path)
+	rig.Throughout(t, 8*time.Second, "the node is held", v.held)
+	stop()
+	agent.Kill()
+	s.start(neverScan)
+	rig.Throughout(t, 10*time.Second, "the node is still held", v.held)
+	rig.TearDown(t, v.daemon.Path)
+	s.awaitRelease()
 }
 
 func TestAPauseLetsACallToTheDriverRunToItsEnd(t *testing.T) {

@@ -211,7 +211,11 @@ func (r *restage) awaitKubelet(ctx context.Context) (finished bool) {
 	}
 	since, supply := time.Now(), r.planned().Supply
 	changed := func() bool { return !r.isDeserted(supply) }
-	if r.within(ctx, min(since.Sub(r.planned().Vacant)+retryMargin, maxQuiet), changed) || ctx.Err() != nil {
+	quiet := min(since.Sub(r.planned().Vacant)+retryMargin, maxQuiet)
+	if r.planned().Watched.After(r.began) {
+		quiet = since.Sub(r.began) + retryMargin // kubelet may have been failing since before this agent could see it
+	}
+	if r.within(ctx, quiet, changed) || ctx.Err() != nil {
 		return false
 	}
 	v := r.planned()

@@ -196,7 +196,8 @@ func removeMountPoint(path string) error {
 	return nil
 }
 
-// runtimeTime is from when a runtime looks at a container's volumes until the container runs. docs/performance.md has what containerd takes.
+// runtimeTime is from when a runtime looks at a container's volumes until the container runs. On an idle node,
+// containerd takes more for a new pod, and less for a restart: see docs/performance.md.
 const runtimeTime = 250 * time.Millisecond
 
 func (k *kubelet) startContainer(p *podState) (err error) {

@@ -13,15 +13,11 @@ const probeCandidates = 3
 // probeEnded runs in the agent itself, since a probe of an ended connection
 // cannot block. A path that leads through another FUSE mount can, and is left to the helper.
 func (o *owner) probeEnded(c *conn) {
-	if c.site == nil {
+	if c.site == nil || c.site.mounts[0].Entry != c.site.mounts[0].Path {
 		o.probeInHelper(c)
 		return
 	}
 	m := c.site.mounts[0]
-	if m.Entry != m.Path {
-		o.probeInHelper(c)
-		return
-	}
 	clone, err := probe.Open(m)
 	if err != nil {
 		o.probeInHelper(c)

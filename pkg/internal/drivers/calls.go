@@ -77,13 +77,3 @@ func stringFields(message []byte) map[protowire.Number]string {
 	}
 	return fields
 }
-
-// askPlugin asks a driver's node plugin whether it stages volumes.
-func askPlugin(ctx context.Context, endpoint string) (stages bool, err error) {
-	plugin, err := Connect(ctx, endpoint)
-	if err != nil {
-		return false, err
-	}
-	defer plugin.Close()
-	return plugin.Stages(), nil
-}

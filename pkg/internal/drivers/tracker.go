@@ -242,14 +242,15 @@ func askCapability(ctx context.Context, registrar, endpoint string) (capability,
 		_, _, err := askRegistrar(ctx, registrar)
 		return notAsked, err
 	}
-	switch yes, err := askPlugin(ctx, endpoint); {
-	case err != nil:
+	plugin, err := Connect(ctx, endpoint)
+	if err != nil {
 		return notAsked, err
-	case yes:
-		return stages, nil
-	default:
-		return doesNotStage, nil
 	}
+	defer plugin.Close()
+	if plugin.Stages() {
+		return stages, nil
+	}
+	return doesNotStage, nil
 }
 
 func (c *calls) due(pauseAfterFailure time.Duration) bool {

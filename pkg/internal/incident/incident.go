@@ -28,18 +28,13 @@ type Tracker struct {
 	// wholeNode is set if every pod of the node is known, the healthy ones too. Following a deletion up needs that.
 	wholeNode bool
 	open      map[fault.PodUID]*incident
-	deaths    map[uint64]death           // those that have been counted, by connection
+	deaths    map[uint64]time.Time       // when each connection whose death has been counted was last seen
 	unhealthy map[fault.PodUID]time.Time // when each pod was last seen with a daemon that hangs or fails
-}
-
-type death struct {
-	device fault.Device
-	seen   time.Time
 }
 
 // NewTracker returns one that knows of no incident.
 func NewTracker(reporter *report.Reporter, wholeNode bool) *Tracker {
-	return &Tracker{reporter, wholeNode, map[fault.PodUID]*incident{}, map[uint64]death{}, map[fault.PodUID]time.Time{}}
+	return &Tracker{reporter, wholeNode, map[fault.PodUID]*incident{}, map[uint64]time.Time{}, map[fault.PodUID]time.Time{}}
 }
 
 // incident follows one pod from its fault to the outcome.
@@ -114,7 +109,7 @@ func (t *Tracker) noteDeaths(s *Scene, in *incident) {
 		if _, counted := t.deaths[f.ID]; !counted {
 			t.reporter.Died(f)
 		}
-		t.deaths[f.ID] = death{f.Device, s.Now}
+		t.deaths[f.ID] = s.Now
 	}
 }
 

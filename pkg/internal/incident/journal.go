@@ -40,8 +40,8 @@ func (t *Tracker) Record(s *Scene, j *journal.Journal) {
 		}
 	}
 	for _, c := range s.Snapshot.Connections {
-		if counted, is := t.deaths[c.ID]; is {
-			j.Deaths = append(j.Deaths, counted.device)
+		if _, counted := t.deaths[c.ID]; counted {
+			j.Deaths = append(j.Deaths, c.Device)
 		}
 	}
 	slices.Sort(j.Deaths)
@@ -80,7 +80,7 @@ func (t *Tracker) Resume(s policy.Situation, j journal.Journal) {
 	}
 	for _, c := range s.Snapshot.Connections {
 		if c.State != fault.Healthy && slices.Contains(j.Deaths, c.Device) {
-			t.deaths[c.ID] = death{c.Device, s.Now}
+			t.deaths[c.ID] = s.Now
 		}
 	}
 }

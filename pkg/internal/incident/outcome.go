@@ -27,8 +27,8 @@ func (t *Tracker) Follow(s *Scene) {
 	}
 	t.reporter.Metrics.SetAffected(t.followed(s))
 	maps.DeleteFunc(t.unhealthy, func(_ fault.PodUID, seen time.Time) bool { return s.Now.Sub(seen) > flapTime })
-	maps.DeleteFunc(t.deaths, func(id uint64, d death) bool {
-		return s.Now.Sub(d.seen) > flapTime && !slices.ContainsFunc(s.Snapshot.Connections, func(c *fault.Connection) bool { return c.ID == id })
+	maps.DeleteFunc(t.deaths, func(id uint64, seen time.Time) bool {
+		return s.Now.Sub(seen) > flapTime && !slices.ContainsFunc(s.Snapshot.Connections, func(c *fault.Connection) bool { return c.ID == id })
 	})
 }
 
@@ -48,6 +48,8 @@ func (t *Tracker) follow(s *Scene, in *incident, live liveUses) (over bool) {
 		return false
 	case leaving:
 		return pod == nil || !in.isStuck() // someone else has deleted it
+	case len(in.Faults) == 0:
+		return true // it was only stuck, and a static pod comes back under the same key
 	case s.Plan.Cases[key] == nil && s.Repairs[key].Running == 0:
 		return t.awaitRepair(s, in, pod, live)
 	default:

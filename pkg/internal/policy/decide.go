@@ -148,10 +148,6 @@ func (p *planner) driverDown(since time.Time, detail string) Verdict {
 	return Verdict{Action: Spare, Reason: DriverDown, Detail: detail}
 }
 
-func (p *planner) driverLockedOut(m Mounter) Verdict {
-	return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is being replaced, and the taint would keep its successor out", m.Name))
-}
-
 func spare(reason Reason) Verdict { return Verdict{Action: Spare, Reason: reason} }
 
 // untouchable says why the agent may do nothing at all to a pod or its mounts.

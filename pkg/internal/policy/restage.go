@@ -222,7 +222,7 @@ func (p *planner) awaitDriver(g *group) (Verdict, bool) {
 		}
 	}
 	if m, lockedOut := p.Mounters.lockedOut(); lockedOut {
-		return p.driverLockedOut(m), true
+		return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is being replaced, and the taint would keep its successor out", m.Name)), true
 	}
 	if m, starting := p.Mounters.starting(p.Now); starting && !g.holding {
 		return p.driverDown(m.Since, fmt.Sprintf("pod %s makes mounts and is not Ready", m.Name)), true

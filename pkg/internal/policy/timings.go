@@ -1,6 +1,9 @@
 package policy
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 const (
 	// TeardownTime is how long kubelet gets after a grace period to unmount and unstage.
@@ -53,20 +56,8 @@ const (
 	notHelpingTime = 24 * time.Hour
 )
 
-// Latest returns the latest of some times.
-func Latest(first time.Time, others ...time.Time) time.Time {
-	for _, t := range others {
-		if t.After(first) {
-			first = t
-		}
-	}
-	return first
-}
+// Latest returns the later of two times.
+func Latest(a, b time.Time) time.Time { return slices.MaxFunc([]time.Time{a, b}, time.Time.Compare) }
 
 // Earliest returns the earlier of two times.
-func Earliest(a, b time.Time) time.Time {
-	if b.Before(a) {
-		return b
-	}
-	return a
-}
+func Earliest(a, b time.Time) time.Time { return slices.MinFunc([]time.Time{a, b}, time.Time.Compare) }

@@ -24,6 +24,7 @@ func TestFanotifySeesADaemonOnTheHostDie(t *testing.T) {
 	s.Serve(bystander)
 	agent.AwaitConnections(2, "healthy")
 	agent.AwaitMetric(1, "fusewatch_trigger_live", "fanotify")
+	agent.AwaitRest()
 
 	daemon.Kill()
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodDeleted", rig.Direct, "is dead", "seen by fanotify")

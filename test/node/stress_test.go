@@ -33,6 +33,7 @@ func TestHungDaemonsDoNotDelayADeath(t *testing.T) {
 	pod := s.Pod()
 	daemon := s.Serve(pod)
 	patient.AwaitConnections(1, "healthy")
+	patient.AwaitRest()
 	daemon.Kill()
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodDeleted", "seen by fanotify")
 

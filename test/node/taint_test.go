@@ -208,6 +208,20 @@ func TestTheTaintIsTakenOffUntilItIsReallyOff(t *testing.T) {
 	}
 }
 
+// A deletion that went through after the taint had gone would put the replacement on the dead mount.
+func TestTheTaintOutlastsADeletionThatMayStillArrive(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	s.start(neverScan, s.configFlag(""))
+	deletion := func(r rig.Request) bool { return r.Removes() && !r.Trial }
+	s.proxy.Fail(deletion, rig.NoAnswer())
+	v.daemon.Kill()
+	rig.Eventually(t, "the deletion to be sent", func() bool { return len(s.proxy.Requests.Where(deletion)) > 0 })
+	s.configFlag("dryRun: true")
+	rig.Throughout(t, 8*time.Second, "the taint stays", s.held)
+	rig.Eventually(t, "the taint to go", s.released)
+}
+
 func TestATaintThatIsRemovedDuringAHoldIsPutBack(t *testing.T) {
 	s := newScene(t)
 	v := s.stage(1)

@@ -94,6 +94,16 @@ func (a *Agent) AwaitReady() {
 	})
 }
 
+// AwaitRest waits until the agent has used no processor time for a while. No survey is then under way, which could find a death before a trigger does.
+func (a *Agent) AwaitRest() {
+	a.t.Helper()
+	Eventually(a.t, "the agent to be at rest", func() bool {
+		before := UsageOf(a.PID).CPU
+		Rest()
+		return UsageOf(a.PID).CPU == before
+	})
+}
+
 // Stop sends SIGTERM, after which the agent must exit with 0 within 5 s.
 func (a *Agent) Stop() {
 	a.t.Helper()

@@ -32,3 +32,21 @@ func TestAnAdoptedTaintGoesWithTheLastClaim(t *testing.T) {
 		t.Error("the taint stays")
 	}
 }
+
+func TestTheBudgetIsFiveMinutesOfTheLastThirty(t *testing.T) {
+	start, r := time.Now(), record{sent: map[taint]time.Time{}}
+	on, off := taint{on: true}, taint{}
+	for _, step := range []struct {
+		minute int
+		taint  taint
+		left   time.Duration
+	}{
+		{0, on, 5 * time.Minute}, {2, off, 3 * time.Minute}, {10, on, 3 * time.Minute}, {12, on, time.Minute}, {13, off, 0},
+		{30, off, 0}, {31, off, time.Minute}, {35, off, 2 * time.Minute}, {44, off, 5 * time.Minute},
+	} {
+		now := start.Add(time.Duration(step.minute) * time.Minute)
+		if r.observe(step.taint, now, now); r.budgetLeft(now) != step.left {
+			t.Errorf("at minute %d, %v is left, want %v", step.minute, r.budgetLeft(now), step.left)
+		}
+	}
+}

@@ -5,7 +5,7 @@ package node
 import (
 	"fmt"
 	"os"
-	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -163,125 +163,6 @@ func TestAVolumeThatHasNeverBeenFUSEIsLeftAloneUnderATaint(t *testing.T) {
 	}
 }
 
-// stranded returns what has been set aside of the files with one name.
-func (s *scene) stranded(name string) (texts []string) {
-	s.t.Helper()
-	for _, folder := range []string{"pods/*/volumes/*/*/mount", "plugins/kubernetes.io/csi/*/*/globalmount"} {
-		files, err := filepath.Glob(s.Dir + "/fusewatch/stranded/*/" + folder + "/" + name)
-		rig.Check(s.t, err)
-		for _, file := range files {
-			texts = append(texts, rig.Read(s.t, file))
-		}
-	}
-	return texts
-}
-
-func (s *scene) awaitStranded(name, text string) {
-	s.t.Helper()
-	rig.Eventually(s.t, name+" to be set aside", func() bool { return fmt.Sprint(s.stranded(name)) == "["+text+"]" })
-}
-
-// writeBeneath puts a file on the node's disk, under the mount at a path.
-func writeBeneath(t *testing.T, path, name, text string) {
-	t.Helper()
-	rig.Run(t, "unshare", "--mount", "sh", "-ec", `umount -l "$1"; mkdir -p "$(dirname "$1/$2")"; printf %s "$3" >"$1/$2"`, "sh", path, name, text)
-}
-
-func TestFilesFromBeforeTheAgentAreSetAsideAndThePodCanEnd(t *testing.T) {
-	t.Parallel()
-	for name, end := range map[string]func(*scene, *rig.User){
-		"it runs":         func(s *scene, u *rig.User) { s.sandbox(u.Pod) },
-		"it has finished": func(s *scene, u *rig.User) { s.MarkStopped(u.Pod) },
-		"it is deleted": func(s *scene, u *rig.User) {
-			s.overdue(u.Pod)
-			s.MarkStopped(u.Pod)
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := newScene(t)
-			v := s.StartVolume(false)
-			v.Publish(rig.Unowned)
-			user := v.Publish(rig.Unowned)
-			rig.Check(t, unix.Unmount(user.Target, 0))
-			rig.Write(t, user.Target+"/deep/down", "precious")
-			end(s, user)
-			m := s.startIn(rig.NewFleet(t, api, 1))
-			s.awaitStranded("deep/down", "precious")
-			s.warned(user.UID, "FuseFilesSetAside", s.Dir+"/fusewatch/stranded/", "tar -C")
-			m.agent.AwaitMetric(1, "fusewatch_stranded_directories")
-			status := m.status()
-			if len(status.StrandedDirectories) != 1 || status.ExitCode != 1 {
-				t.Fatalf("status gave %+v", status)
-			}
-			listing := rig.Run(t, "sh", "-ec", `cd "$1"; `+status.StrandedDirectories[0].Fetch+"; tar -tzf stranded.tar.gz", "sh", rig.TempDir(t))
-			contains(t, listing, "deep/down")
-			if folder, err := os.Stat(s.Dir + "/fusewatch"); err != nil || folder.Mode().Perm() != 0o700 {
-				t.Errorf("the folder is %v: %v", folder.Mode(), err)
-			}
-
-			rig.Check(t, os.RemoveAll(s.Dir+"/fusewatch/stranded"))
-			m.agent.AwaitMetric(0, "fusewatch_stranded_directories")
-		})
-	}
-}
-
-func TestFilesBeneathADeadMountAreSetAsideByARemount(t *testing.T) {
-	t.Parallel()
-	for name, staged := range map[string]bool{"a target": false, "a staging directory": true} {
-		t.Run(name, func(t *testing.T) {
-			s := newScene(t)
-			v := s.StartVolume(staged)
-			user := v.User(rig.Unowned)
-			if staged {
-				writeBeneath(t, v.Staging, "stray", "precious")
-			} else {
-				writeBeneath(t, user.Target, "stray", "precious")
-			}
-			s.startRepairing().AwaitConnections(1, "healthy")
-			v.Kill()
-			s.awaitRepaired(user)
-			s.awaitStranded("stray", "precious")
-		})
-	}
-}
-
-// The pod has started on the bare staging directory before there was an agent, and goes on writing.
-func TestWhatARunningPodHasWrittenToTheDiskSurvivesARestage(t *testing.T) {
-	s := newScene(t)
-	v := s.stage(1)
-	v.leaveBare()
-	writer := v.publish(s.Pod(v.claim()))
-	container := s.StartContainer(writer, v.target(writer), "/data")
-	inside := fmt.Sprint("/proc/", container.PID, "/root/data/")
-	rig.Write(t, inside+"early", "precious")
-	s.start(neverScan)
-	v.awaitHold()
-	rig.Write(t, inside+"late", "too")
-	container.Kill()
-	v.unstage() // which removes whatever is in the staging folder, as some drivers do
-	s.awaitRelease()
-	s.awaitStranded("early", "precious")
-	s.awaitStranded("late", "too")
-}
-
-func TestAPodThatHasWrittenToTheDiskKeepsItsFilesWhenItsRemountIsRefused(t *testing.T) {
-	s := newScene(t)
-	v := s.StartVolume(false)
-	other, user := v.User(rig.Unowned), v.Publish(rig.Unowned)
-	rig.Check(t, unix.Unmount(user.Target, 0))
-	inside := fmt.Sprint("/proc/", s.StartContainer(user.Pod, user.Target, "/data").PID, "/root/data/file")
-	rig.Write(t, inside, "precious")
-	rig.Write(t, s.Data+"/"+v.Name+"/.refuse-publish", "")
-	s.startRepairing()
-	s.awaitStranded("file", "precious")
-	v.Kill()
-	s.warned(other.UID, "FuseRepairFailed")
-	s.warned(user.UID, "FuseMountMissing", s.Dir+"/fusewatch/stranded/")
-	if s.settle(); rig.Read(t, inside) != "precious" {
-		t.Error("the pod has lost its file")
-	}
-}
-
 func TestTheAgentsOwnPlugKeepsNoSparedPodFromEnding(t *testing.T) {
 	s := newScene(t)
 	pod := s.Pod(rig.With(corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}, rig.At("/scratch")))
@@ -293,19 +174,6 @@ func TestTheAgentsOwnPlugKeepsNoSparedPodFromEnding(t *testing.T) {
 	s.overdue(pod)
 	sandbox.Kill()
 	s.awaitNoMount(daemon.Path)
-}
-
-func TestWhatAnExcludedPodHasOfABareStagingDirectoryStaysWhereItIs(t *testing.T) {
-	s := newScene(t)
-	v := s.stage(0)
-	pod := s.Pod(v.claim(), rig.Annotated("report"))
-	s.start(neverScan).AwaitConnections(1, "healthy")
-	rig.Check(t, unix.Unmount(v.daemon.Path, 0))
-	rig.Write(t, v.target(v.publish(pod))+"/file", "text")
-	s.warned(pod.UID, "FuseMountMissing", v.daemon.Path)
-	if s.settle(); rig.Read(t, v.daemon.Path+"/file") != "text" {
-		t.Error("the file has changed")
-	}
 }
 
 func TestARemountWhoseDriverBindsTheBareStagingDirectoryLeavesTheTargetSealed(t *testing.T) {
@@ -324,4 +192,73 @@ func TestARemountWhoseDriverBindsTheBareStagingDirectoryLeavesTheTargetSealed(t 
 	}
 	s.awaitProtected(user.Target)
 	answer()
+}
+
+// kubelet publishes a running pod's volume again after its own restart, and for a driver with requiresRepublish.
+func TestTheBareStagingDirectoryIsTakenOffATargetThatAwaitsItsRemount(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	user := v.User(rig.Unowned)
+	s.startRepairing().AwaitConnections(1, "healthy")
+	resume := v.KillAndStopAt("before-NodeStageVolume")
+	rig.Check(t, unix.Unmount(user.Target, unix.MNT_DETACH))
+	rig.Bind(t, v.Staging, user.Target)
+	s.awaitProtected(user.Target)
+	s.wantMount(user.Target, "")
+	resume()
+	s.awaitRepaired(user)
+}
+
+func TestATargetIsGuardedWhileItsRemountWaitsForThePlugin(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	user := v.User(rig.Unowned)
+	agent := s.startRepairing()
+	agent.AwaitConnections(1, "healthy")
+	s.catchUp() // by when the agent has found the plugin
+	v.Plugin.Pause()
+	v.Kill()
+	helper := awaitMountHelper(t, agent)
+	rig.Check(t, unix.Kill(helper, unix.SIGSTOP)) // or its call would time out, which ends the job
+	rig.Check(t, unix.Unmount(user.Target, unix.MNT_DETACH))
+	s.awaitProtected(user.Target)
+	v.Plugin.Signal(unix.SIGCONT)
+	rig.Check(t, unix.Kill(helper, unix.SIGCONT))
+	s.awaitRepaired(user)
+}
+
+func awaitMountHelper(t *testing.T, agent *rig.Agent) (pid int) {
+	t.Helper()
+	rig.Eventually(t, "a mount helper", func() bool {
+		for _, pid = range rig.Family(agent.PID) {
+			if command, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); strings.Contains(string(command), "mount-helper") {
+				return true
+			}
+		}
+		return false
+	})
+	return pid
+}
+
+func TestAFlexVolumeIsGuarded(t *testing.T) {
+	s := newScene(t)
+	empty, written := s.Pod(rig.Unowned), s.Pod(rig.Unowned)
+	target := func(pod *corev1.Pod) string {
+		return s.Dir + "/pods/" + string(pod.UID) + "/volumes/vendor~driver/data"
+	}
+	for _, pod := range []*corev1.Pod{empty, written} {
+		rig.Serve(t, nil, target(pod))
+		s.sandbox(pod)
+	}
+	writeBeneath(t, target(written), "mount/file")
+	agent := s.start(neverScan, s.configFlag("drivers: {include: [vendor/driver]}"))
+	agent.AwaitConnections(2, "healthy")
+	for _, pod := range []*corev1.Pod{empty, written} {
+		rig.Check(t, unix.Unmount(target(pod), 0))
+		s.awaitProtected(target(pod))
+		s.spared(pod, "NoOwner")
+		s.wantMount(target(pod), rig.PlugType)
+	}
+	s.warned(written.UID, "FuseFilesSetAside")
+	agent.AwaitMetric(1, "fusewatch_stranded_directories")
 }

@@ -38,7 +38,7 @@ func Plug(path string, kind PlugKind, tables *mounts.Watch) (plugged bool, err e
 	// The driver may have mounted there at the same moment.
 	top, _, err := tables.Top(path)
 	if top.Plug && top.Covers {
-		return false, detach(path, top)
+		return false, detach(top)
 	}
 	return true, err
 }
@@ -65,23 +65,24 @@ func attach(path string, kind PlugKind) error {
 
 // Unbind takes a bind of the bare staging directory off a target.
 func Unbind(bind mounts.Mount) error {
-	err := withMount(bind.Path, bind, func(mount string) error {
+	err := withMount(bind, func(mount string) error {
 		// While the bind has the staging directory for a peer, what the driver mounts there covers the bind too.
 		return unix.Mount("", mount, "", unix.MS_PRIVATE, "")
 	})
 	if err != nil {
 		return err
 	}
-	return detach(bind.Path, bind)
+	return detach(bind)
 }
 
 // detach takes the topmost mount off a path. One that was stacked there in the microseconds since the check would go instead.
-func detach(path string, top mounts.Mount) error {
-	return withMount(path, top, func(mount string) error { return unix.Unmount(mount, unix.MNT_DETACH) })
+func detach(top mounts.Mount) error {
+	return withMount(top, func(mount string) error { return unix.Unmount(mount, unix.MNT_DETACH) })
 }
 
 // withMount gives a call a name for the mount at a path, unless the table that showed that mount is out of date.
-func withMount(path string, want mounts.Mount, call func(mount string) error) error {
+func withMount(want mounts.Mount, call func(mount string) error) error {
+	path := want.Path
 	fd, err := Open(path)
 	if err != nil {
 		return err

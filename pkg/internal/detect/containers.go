@@ -107,7 +107,7 @@ func bareMountPoint(m mounts.Mount, points map[mounts.Folder]string) (string, bo
 		return "", false
 	}
 	for hidden, point := range points {
-		if m.Source().Within(hidden) {
+		if m.Origin().Within(hidden) {
 			return point, true
 		}
 	}

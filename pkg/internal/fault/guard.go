@@ -2,8 +2,8 @@ package fault
 
 import (
 	"maps"
+	"path"
 	"slices"
-	"strings"
 	"time"
 )
 
@@ -18,11 +18,11 @@ func (v Volume) ID() VolumeID {
 	return VolumeID(v.Driver + "/" + v.FolderName())
 }
 
-// Driver returns the volume's.
-func (id VolumeID) Driver() string {
-	driver, _, _ := strings.Cut(string(id), "/")
-	return driver
-}
+// FlexID is for a flexVolume, which has no handle, and so is known only by its pod.
+func (u Use) FlexID() VolumeID { return Volume{u.Volume.Driver, string(u.Pod) + "/" + u.Name}.ID() }
+
+// Driver returns the volume's. That of a flexVolume has a slash in its name.
+func (id VolumeID) Driver() string { return path.Dir(string(id)) }
 
 // KnownVolume is one that has been FUSE on this node. Its JSON form is in the journal.
 type KnownVolume struct {

@@ -79,7 +79,7 @@ func (g *Guard) Volumes() []fault.KnownVolume { return g.evidence.list() }
 // Learnt is signalled after Volumes has changed. It serves one receiver.
 func (g *Guard) Learnt() <-chan struct{} { return g.learnt }
 
-// Claim leaves some targets to a job until it calls release. It waits for a pass that is under way.
+// Claim keeps plugs off some targets, and their seals on, until the job calls release. It waits for a pass that is under way.
 func (g *Guard) Claim(claimed []fault.Target) (release func()) {
 	mark := func(isClaimed bool) {
 		g.mu.Lock()

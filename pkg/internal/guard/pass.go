@@ -16,10 +16,11 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
-// target is a pod's CSI volume of which kubelet has a record.
+// target is a pod's CSI volume or flexVolume for which kubelet has a folder.
 type target struct {
 	fault.Use
-	volume  fault.VolumeID // empty until the record has been read
+	volume fault.VolumeID // empty until the record has been read
+	// A target that a job has claimed is sealed like any other. It is not plugged, set aside or unsealed.
 	claimed bool
 	// inspected is false while the directory may have a seal that is not the guard's own: an earlier agent's, or a job's.
 	inspected bool
@@ -27,6 +28,8 @@ type target struct {
 	bound     bool
 	kept      fault.Kept
 	wasBind   bool // its plug stands for a bind of the bare staging directory
+	// hasFiles is set if they could not be set aside. A plug would hide them, so the seal has to do.
+	hasFiles bool
 }
 
 // pass is one look at every target.
@@ -58,14 +61,14 @@ func (g *Guard) pass(patience time.Duration) (unsettled bool) {
 
 	var toPlug []*target
 	for _, t := range targets {
-		if !t.claimed && p.protect(t, patience) {
+		if p.protect(t, patience) && !t.claimed && !t.hasFiles {
 			toPlug = append(toPlug, t)
 		}
 	}
 	for _, t := range toPlug {
 		p.plug(t)
 	}
-	p.rescueStagings(stagings, targets, toPlug)
+	p.rescueStagings(stagings, toPlug)
 	p.liftSeals(targets)
 	p.liftStagingSeals(targets)
 	g.lastFailures = p.failures
@@ -101,10 +104,11 @@ func (p *pass) protectBare(t *target, patience time.Duration) (due bool) {
 		return false // the driver publishes a link
 	}
 	p.unsettled = true
-	if directory.HasFiles && !p.setTargetAside(t) {
-		return false // a seal would not protect the files, and a plug would hide them
+	if t.claimed && directory.HasFiles {
+		return false // the job is setting them aside, which a seal would prevent
 	}
-	if len(p.processesOf(t.Pod)) == 0 {
+	t.hasFiles = directory.HasFiles && !p.setTargetAside(t)
+	if !t.claimed && len(p.processesOf(t.Pod)) == 0 {
 		p.lift(t) // the pod is ending, or has yet to start
 		return false
 	}
@@ -120,8 +124,9 @@ func (p *pass) unbind(t *target, bind mounts.Mount) (due bool) {
 	}
 	t.wasBind = true
 	p.note(fault.KnownVolume{ID: t.volume, Staged: strings.HasSuffix(bind.Origin().Path, "/globalmount")})
-	if directory, _ := p.disk.Inspect(t.Path); directory.HasFiles {
-		return p.setTargetAside(t) && p.seal(t)
+	if directory, _ := p.disk.Inspect(t.Path); directory.HasFiles && !t.claimed {
+		t.hasFiles = !p.setTargetAside(t)
+		p.seal(t)
 	}
 	return true
 }
@@ -130,47 +135,6 @@ func (p *pass) plug(t *target) {
 	plugged, err := bare.Plug(t.Path, bare.Dead, p.Tables)
 	if p.worked(t.Path, err) && plugged {
 		p.Tell(fault.MountChange{Action: fault.PlugTarget, Path: t.Path}, t.Pod)
-	}
-}
-
-func (p *pass) setTargetAside(t *target) bool {
-	t.sealed, t.inspected = time.Time{}, false // a seal is lifted first
-	return p.setAside(t.Path, t.Pod)
-}
-
-func (p *pass) setAside(path string, pod fault.PodUID) bool {
-	to, err := p.disk.SetAside(path)
-	if to != "" {
-		p.Tell(fault.MountChange{Action: fault.SetAside, Path: path, To: to}, pod)
-	}
-	return p.worked(path, err)
-}
-
-// rescueStagings sets a bare staging directory aside if it has files, which its driver might delete,
-// or if a container has been quicker than the guard and could write some.
-func (p *pass) rescueStagings(stagings []fault.VolumeID, targets, plugged []*target) {
-	p.processes = nil
-	for _, volume := range stagings {
-		path := p.Dir.StagingPathOf(volume)
-		if _, mounted := p.table.Top(path); mounted || !p.evidence.of(volume).Staged || !p.orders.Guards("", volume) {
-			continue
-		}
-		directory, _ := p.disk.Inspect(path)
-		holder := slices.IndexFunc(plugged, func(t *target) bool {
-			return t.volume == volume && t.wasBind && p.useOf(path, directory, t).any()
-		})
-		excludedHasIt := func(t *target) bool {
-			top, _ := p.table.Top(t.Path)
-			return kubelet.IsBindOfStaging(top, volume) && !p.guards(t)
-		}
-		if !directory.HasFiles && holder < 0 || slices.ContainsFunc(targets, excludedHasIt) {
-			continue
-		}
-		var pod fault.PodUID
-		if holder >= 0 {
-			pod = plugged[holder].Pod
-		}
-		p.setAside(path, pod)
 	}
 }
 
@@ -195,9 +159,11 @@ func (p *pass) worked(path string, err error) bool {
 // listTargets reads each of kubelet's records once, and returns the targets in the order of their paths.
 func (g *Guard) listTargets() []*target {
 	listed := map[string]*target{}
-	for _, use := range g.Dir.Targets() {
+	for _, use := range slices.Concat(g.Dir.Targets(), g.Dir.FlexTargets()) {
 		t := g.target(use)
-		if t.volume == "" {
+		if t.Kind == fault.Flex {
+			t.volume = use.FlexID()
+		} else if t.volume == "" {
 			t.Volume, _ = kubelet.ReadVolume(strings.TrimSuffix(t.Path, "/mount"))
 			t.volume = t.Volume.ID()
 		}
@@ -216,7 +182,8 @@ func (g *Guard) target(use fault.Use) *target {
 
 func reportOn(targets []*target) (report fault.Guarded) {
 	for _, t := range targets {
-		if !t.sealed.IsZero() && !t.claimed {
+		// A seal counts as a dead mount, whose pod may be deleted. A pod whose files are still in its folder must not be.
+		if !t.sealed.IsZero() && !t.hasFiles {
 			report.Seals = append(report.Seals, fault.Seal{Use: t.Use, Since: t.sealed, Bound: t.bound, Kept: t.kept})
 		}
 		if t.wasBind {

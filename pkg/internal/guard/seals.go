@@ -2,9 +2,11 @@ package guard
 
 import (
 	"cmp"
-	"path/filepath"
+	"errors"
 	"slices"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/bare"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -21,15 +23,17 @@ func (p *pass) seal(t *target) bool {
 }
 
 func (p *pass) adoptSeal(t *target) {
-	t.inspected = true
-	if directory, _ := p.disk.Inspect(t.Path); directory.Sealed {
+	directory, err := p.disk.Inspect(t.Path)
+	if directory.Sealed {
 		t.sealed = cmp.Or(t.sealed, time.Now())
 	}
+	answered := err == nil || errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ENOTDIR)
+	t.inspected = directory.Sealed || answered && !t.claimed
 }
 
 func (p *pass) lift(t *target) {
 	if !t.sealed.IsZero() && p.worked(t.Path, p.disk.Unseal(t.Path)) {
-		t.sealed, t.bound, t.kept = time.Time{}, false, fault.Kept{}
+		t.sealed, t.bound, t.kept, t.hasFiles = time.Time{}, false, fault.Kept{}, false
 	}
 }
 
@@ -65,9 +69,7 @@ func (u use) any() bool { return u.bound || u.mayBind || u.keeper != "" }
 
 // useOf looks for the directory beneath a path in the pod of a target.
 func (p *pass) useOf(path string, directory bare.Directory, t *target) use {
-	folder := p.table.FolderAt(filepath.Dir(path))
-	folder.Path = filepath.Join(folder.Path, filepath.Base(path))
-	processes := p.processesOf(t.Pod)
+	folder, processes := p.table.FolderBeneath(path), p.processesOf(t.Pod)
 	anyTable := func(shows func(*mounts.Table) bool) bool {
 		read := map[string]bool{}
 		return slices.ContainsFunc(processes, func(process kubelet.Process) bool {

@@ -65,15 +65,19 @@ func apply(disk *bare.Disk, change fault.MountChange) (made []fault.MountChange,
 	return made, err
 }
 
-// setAside does nothing unless the directory beneath a path has files. It first detaches the dead mounts that hide them.
+// setAside does nothing unless the directory beneath a path has files.
 func setAside(disk *bare.Disk, path string) (made []fault.MountChange, err error) {
 	if directory, _ := disk.Inspect(path); !directory.HasFiles {
 		return nil, nil
 	}
-	if err := makeBare(path); err != nil {
-		return nil, err
-	}
+	// A dead mount keeps containers off the directory, so it goes only if it is what prevents the move.
 	to, err := disk.SetAside(path)
+	if errors.Is(err, unix.EBUSY) {
+		if err := makeBare(path); err != nil {
+			return nil, err
+		}
+		to, err = disk.SetAside(path)
+	}
 	if to != "" {
 		made = []fault.MountChange{{Action: fault.SetAside, Path: path, To: to}}
 	}

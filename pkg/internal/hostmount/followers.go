@@ -2,7 +2,6 @@ package hostmount
 
 import (
 	"errors"
-	"path/filepath"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -10,12 +9,6 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
-
-// folderBeneath returns the directory that a mount at a path hides, as a mount table names it.
-func folderBeneath(path string, host *mounts.Table) mounts.Folder {
-	above := host.FolderAt(filepath.Dir(path))
-	return mounts.Folder{Device: above.Device, Path: filepath.Join(above.Path, filepath.Base(path))}
-}
 
 // restrictFollowers is for the moment in which a driver has mounted on a bare directory. The kernel gives that
 // mount to each container that has the directory and follows the host, but without the container's restrictions.

@@ -68,7 +68,7 @@ func (r *reattachment) swapInContainers(processes []kubelet.Process) error {
 		return r.swapSeals(n)
 	})
 	for _, process := range foreign {
-		if process.MayHave(func(table *mounts.Table) bool { return len(deadVolumes(table)) > 0 }) {
+		if table, err := process.Mounts(); errors.Is(err, mounts.ErrTooLarge) || err == nil && len(deadVolumes(table)) > 0 {
 			return fmt.Errorf("%v has a mount in a user namespace there", process)
 		}
 	}
@@ -82,7 +82,7 @@ func (r *reattachment) swapSeals(n *namespace) error {
 			if place, _ := r.dir.Locate(v.root); place.Kind != fault.CSI {
 				continue
 			}
-			seal := folderBeneath(v.root, r.host)
+			seal := r.host.FolderBeneath(v.root)
 			err := n.untilNoneIsLeft(func(table *mounts.Table) [][]mounts.Attachment { return stacksOn(seal, table) }, func(old []mounts.Attachment) error {
 				if err := checkSwappable(old, r.host); err != nil {
 					return err

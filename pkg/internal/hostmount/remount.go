@@ -18,7 +18,7 @@ import (
 )
 
 // remounting has a driver mount one volume again. kubelet knows nothing of that, and may start or stop a pod at any moment.
-// The volume's own targets are sealed throughout. The guard sees to any pod that kubelet publishes from the bare staging directory.
+// The volume's own targets are sealed throughout. The guard takes the bare staging directory off any target that gets it.
 type remounting struct {
 	fault.Remount
 	dir     kubelet.Dir
@@ -207,12 +207,9 @@ func (r *remounting) restrictOnceMounted(t fault.Target, published <-chan error)
 			answered, err = true, errors.Join(failure, err)
 		case <-r.changed:
 		}
-		// A bind of the bare staging directory would cover the seal, and the guard has left this target to the job.
-		if top, mounted := topAt(path); kubelet.IsBindOfStaging(top, r.Volume.ID()) {
-			err = errors.Join(err, bare.Unbind(top))
-		} else if mounted && !restricted {
+		if top, _ := topAt(path); top.IsFUSE() && !restricted {
 			host, _ := hostTable()
-			restricted, err = true, errors.Join(err, restrictFollowers(folderBeneath(path, host), r.dir.ProcessesByPod()[t.Pod]))
+			restricted, err = true, errors.Join(err, restrictFollowers(host.FolderBeneath(path), r.dir.ProcessesByPod()[t.Pod]))
 		}
 	}
 	return err

@@ -150,7 +150,7 @@ func (d Dir) Views(visit func(View)) {
 		if !ok {
 			continue
 		}
-		table, err := readWhole(func() (*mounts.Table, error) { return mounts.ReadUntrusted("/proc/" + pid + "/mountinfo") })
+		table, err := Process{PID: pid}.Mounts()
 		if errors.Is(err, mounts.ErrTooLarge) {
 			table, err = mounts.Parse(nil), nil // the pod still counts as running
 		}

@@ -2,6 +2,8 @@ package kubelet
 
 import (
 	"os"
+	"os/exec"
+	"strconv"
 	"testing"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
@@ -37,5 +39,16 @@ func TestATableIsReadWholeThoughItsContainerGetsItsRoot(t *testing.T) {
 		if got != c.want || err != nil {
 			t.Errorf("%s: got the mounts %q and %v", name, got.Paths(), err)
 		}
+	}
+}
+
+func TestAProcessThatHasEndedClearsItsNamespaceOfNothing(t *testing.T) {
+	ended := exec.Command("true")
+	if err := ended.Run(); err != nil {
+		t.Fatal(err)
+	}
+	never := func(*mounts.Table) bool { return false }
+	if !(Process{PID: strconv.Itoa(ended.Process.Pid)}).MayHave(never) || (Process{PID: "self"}).MayHave(never) {
+		t.Error("only the process that has ended should be in doubt")
 	}
 }

@@ -2,7 +2,6 @@ package kubelet
 
 import (
 	"bufio"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -27,10 +26,15 @@ func Identify(dir int, path string) (FileID, error) {
 	return FileID{fault.NewDevice(stat.Dev_major, stat.Dev_minor), stat.Ino}, err
 }
 
-// MayHave looks at a process's mounts. In doubt, they are as feared.
+// Mounts fails if the process has ended, or with mounts.ErrTooLarge.
+func (p Process) Mounts() (*mounts.Table, error) {
+	return readWhole(func() (*mounts.Table, error) { return mounts.ReadUntrusted("/proc/" + p.PID + "/mountinfo") })
+}
+
+// MayHave looks at the mounts of a process's namespace. In doubt they are as feared, as when the process has ended and others live on there.
 func (p Process) MayHave(shows func(*mounts.Table) bool) bool {
-	table, err := mounts.ReadUntrusted("/proc/" + p.PID + "/mountinfo")
-	return errors.Is(err, mounts.ErrTooLarge) || err == nil && shows(table)
+	table, err := p.Mounts()
+	return err != nil || shows(table)
 }
 
 func (p Process) String() string {

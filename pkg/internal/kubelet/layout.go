@@ -99,12 +99,10 @@ func (d Dir) Use(place Place, path string) fault.Use {
 	if _, err := os.Lstat(place.Record); err == nil {
 		return use
 	}
-	for _, plugin := range names(d.join("pods", string(place.Pod), "volumes")) {
-		for _, name := range names(d.join("pods", string(place.Pod), "volumes", plugin)) {
-			if name == place.Name && isFlex(plugin) {
-				use.Volume.Driver = flexDriver(plugin)
-				return use
-			}
+	for _, flex := range d.flexTargetsOf(place.Pod) {
+		if flex.Name == place.Name {
+			use.Volume = flex.Volume
+			return use
 		}
 	}
 	use.Kind = fault.HostPath
@@ -167,6 +165,27 @@ func (d Dir) Targets() (targets []fault.Use) {
 	for _, pod := range names(d.join("pods")) {
 		for _, name := range names(d.join("pods", pod, "volumes", csiPlugin)) {
 			targets = append(targets, d.Target(fault.PodUID(pod), name))
+		}
+	}
+	return targets
+}
+
+// FlexTargets lists the flexVolumes that have a folder in a pod's, mounted or not.
+func (d Dir) FlexTargets() (targets []fault.Use) {
+	for _, pod := range names(d.join("pods")) {
+		targets = append(targets, d.flexTargetsOf(fault.PodUID(pod))...)
+	}
+	return targets
+}
+
+func (d Dir) flexTargetsOf(pod fault.PodUID) (targets []fault.Use) {
+	volumes := d.PodFolder(pod) + "/volumes"
+	for _, plugin := range names(volumes) {
+		if !isFlex(plugin) {
+			continue
+		}
+		for _, name := range names(volumes + "/" + plugin) {
+			targets = append(targets, fault.Use{Pod: pod, Kind: fault.Flex, Name: name, Volume: fault.Volume{Driver: flexDriver(plugin)}, Path: volumes + "/" + plugin + "/" + name})
 		}
 	}
 	return targets

@@ -65,9 +65,6 @@ type Bind struct {
 	PeerGroup int
 }
 
-// Source returns the folder that is mounted.
-func (m Mount) Source() Folder { return Folder{m.Device, m.Root} }
-
 // PlugSource is the source that the agent gives its own mounts, so that any later agent knows them.
 const PlugSource = "fusewatch-plug"
 
@@ -235,6 +232,12 @@ func (t *Table) Top(path string) (top Mount, mounted bool) {
 func (t *Table) FolderAt(at string) Folder {
 	top, _ := t.resolve(at)
 	return folderIn(top, at)
+}
+
+// FolderBeneath returns the folder that a mount at an absolute, clean path hides, or would hide.
+func (t *Table) FolderBeneath(at string) Folder {
+	above := t.FolderAt(path.Dir(at))
+	return Folder{above.Device, path.Join(above.Path, path.Base(at))}
 }
 
 func folderIn(mount *mountinfo.Info, at string) Folder {

@@ -3,6 +3,7 @@
 package node
 
 import (
+	"net/http"
 	"syscall"
 	"testing"
 
@@ -41,6 +42,14 @@ func TestAnIncidentEndsAsHealedOnceTheReplacementHasALiveMount(t *testing.T) {
 		"not while it is Pending": func(s *scene, pod *corev1.Pod) func() {
 			s.serveData(pod)
 			return func() { s.MarkRunning(pod) }
+		},
+		"not while its container fails to start": func(s *scene, pod *corev1.Pod) func() {
+			setState := func(state string) {
+				s.Do(s.t, http.MethodPatch, rig.PathOf(pod)+"/status", `{"status":{"phase":"Running","containerStatuses":[{"name":"app","image":"app","state":`+state+`}]}}`)
+			}
+			s.serveData(pod)
+			setState(`{"waiting":{"reason":"RunContainerError"}}`)
+			return func() { setState(`{"waiting":null,"running":{}}`) }
 		},
 		"not while it has only another volume of the driver": func(s *scene, pod *corev1.Pod) func() {
 			s.MarkRunning(pod)

@@ -118,7 +118,7 @@ func (t *Tracker) verify(s *Scene, in *incident, replacement *policy.Pod, live l
 	case replacement.Finished:
 		t.end(in, report.Unverified, s.Now, "its replacement ended before it was seen with a live mount")
 		return true
-	case mounted && !replacement.Pending:
+	case mounted && !replacement.Pending && !replacement.Stalled:
 		if next.liveSince = cmp.Or(next.liveSince, s.Now); s.Passed(next.liveSince.Add(settleTime)) {
 			t.end(in, report.Healed, next.liveSince, "its replacement has a live mount")
 		}
@@ -126,7 +126,7 @@ func (t *Tracker) verify(s *Scene, in *incident, replacement *policy.Pod, live l
 	case mounted:
 		next.liveSince = time.Time{}
 		if s.Passed(replacement.Arrived.Add(startTime)) {
-			t.end(in, report.Unverified, s.Now, "its replacement has a live mount, but is still Pending")
+			t.end(in, report.Unverified, s.Now, "its replacement has a live mount, but its containers do not all run")
 		}
 		return in.outcome == report.Unverified
 	}

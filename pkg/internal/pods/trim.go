@@ -25,6 +25,7 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		Arrived:          pod.CreationTimestamp.Time,
 		Pending:          pod.Status.Phase == corev1.PodPending,
 		Started:          started(pod),
+		Stalled:          slices.ContainsFunc(pod.Status.ContainerStatuses, isStalled),
 		Ready:            slices.ContainsFunc(pod.Status.Conditions, isReady),
 		Finished:         finished(pod),
 		Readiness:        readinessOf(pod),
@@ -81,6 +82,11 @@ func mountsForHost(container corev1.Container) bool {
 
 func isReady(condition corev1.PodCondition) bool {
 	return condition.Type == corev1.PodReady && condition.Status == corev1.ConditionTrue
+}
+
+// isStalled can hold in a pod whose phase is Running: a container that has failed to start counts for that.
+func isStalled(status corev1.ContainerStatus) bool {
+	return status.State.Waiting != nil || status.State.Terminated != nil && status.State.Terminated.ExitCode != 0
 }
 
 func started(pod *corev1.Pod) bool {

@@ -34,6 +34,7 @@ type Pod struct {
 	// What the pod's status says.
 	Pending   bool
 	Started   bool // a container of its, perhaps an init container, has run
+	Stalled   bool // a container of its waits for its start, or has failed
 	Ready     bool
 	Finished  bool
 	Readiness Readiness

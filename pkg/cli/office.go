@@ -59,7 +59,6 @@ func (o *office) hold(ctx context.Context, healer *heal.Healer, holder *hold.Hol
 	} else if err != nil {
 		reporter.JournalFailed("The journal cannot be read, so this agent does not know what the last one has done", err)
 	}
-	o.guard.Recall(earlier.Volumes)
 	healer.TakeCharge(heal.Charge{Guard: o.guard, Journal: file, Earlier: earlier})
 
 	var tasks sync.WaitGroup
@@ -68,7 +67,9 @@ func (o *office) hold(ctx context.Context, healer *heal.Healer, holder *hold.Hol
 	if !kubelet.SeesHostProcesses() {
 		return nil // the detector has said what that costs
 	}
-	if err := o.guard.Run(ctx); err != nil {
+	// The healer's next write tries again, and reports a failure.
+	remember := func(volumes []fault.KnownVolume) { _ = file.SaveVolumes(volumes) }
+	if err := o.guard.Run(ctx, earlier.Volumes, remember); err != nil {
 		log.Error("the guard cannot run, so a container may write to the node's disk in place of a FUSE volume", "error", err)
 	}
 	return nil

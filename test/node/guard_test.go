@@ -262,3 +262,18 @@ func TestAFlexVolumeIsGuarded(t *testing.T) {
 	s.warned(written.UID, "FuseFilesSetAside")
 	agent.AwaitMetric(1, "fusewatch_stranded_directories")
 }
+
+// An agent that has no list of pods, or is stopping, writes nothing else to the journal.
+func TestTheNextAgentGuardsAVolumeWhoseMountOnlyTheLastOneSaw(t *testing.T) {
+	s := newScene(t)
+	pod := s.Pod(rig.Unowned)
+	s.sandbox(pod)
+	daemon := s.Serve(pod)
+	s.proxy.Down()
+	first := s.LaunchAgent(s.proxy.Kubeconfig, neverScan)
+	rig.Within(t, 30*time.Second, "the journal", func() bool { return rig.Exists(s.Dir + "/fusewatch/journal.json") })
+	first.Kill()
+	rig.Check(t, unix.Unmount(daemon.Path, 0))
+	s.StartAgent(api.Kubeconfig, neverScan)
+	s.awaitProtected(daemon.Path)
+}

@@ -176,6 +176,9 @@ func (r *nodeRun) finish() Counts {
 		switch b := <-r.bystanders; {
 		case rig.TypeAt(r.T, b.Path) != rig.FixtureType:
 			r.found(detachedMounts, "the bystander's mount at %s", b.Path)
+			if b.Exited() {
+				r.T.Logf("its daemon has exited with %d:\n%s", b.Wait(), b.Output())
+			}
 		case b.Exited():
 			// This tells a wrong deletion from the deletion of a pod whose daemon has ended by accident.
 			r.T.Errorf("the daemon of %s was to stay up, but exited with %d:\n%s", b.Path, b.Wait(), b.Output())

@@ -2,7 +2,6 @@ package guard
 
 import (
 	"slices"
-	"sync"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
@@ -12,24 +11,19 @@ const maxKnown = 4096
 
 // evidence has the volumes that have been FUSE on this node. It outlasts their mounts, since a driver may fail to make the next one.
 type evidence struct {
-	mu    sync.Mutex
 	known map[fault.VolumeID]fault.KnownVolume
 	order []fault.VolumeID // the oldest first
+	// hasNews is set until the volumes have been remembered.
+	hasNews bool
 }
 
 // of is zero for a volume that is not known.
-func (e *evidence) of(volume fault.VolumeID) fault.KnownVolume {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.known[volume]
-}
+func (e *evidence) of(volume fault.VolumeID) fault.KnownVolume { return e.known[volume] }
 
-func (e *evidence) add(volume fault.KnownVolume) (isNews bool) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
+func (e *evidence) add(volume fault.KnownVolume) {
 	old, known := e.known[volume.ID]
 	if volume.ID == "" || known && (old.Staged || !volume.Staged) {
-		return false
+		return
 	}
 	if e.known == nil {
 		e.known = map[fault.VolumeID]fault.KnownVolume{}
@@ -37,12 +31,10 @@ func (e *evidence) add(volume fault.KnownVolume) (isNews bool) {
 	if e.known[volume.ID] = volume; !known {
 		e.order = append(e.order, volume.ID)
 	}
-	return true
+	e.hasNews = true
 }
 
 func (e *evidence) forgetOldest() {
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	excess := max(0, len(e.order)-maxKnown)
 	for _, volume := range e.order[:excess] {
 		delete(e.known, volume)
@@ -51,8 +43,6 @@ func (e *evidence) forgetOldest() {
 }
 
 func (e *evidence) list() (all []fault.KnownVolume) {
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	for _, volume := range e.order {
 		all = append(all, e.known[volume])
 	}
@@ -64,18 +54,12 @@ func (p *pass) learn(targets []*target, stagings []fault.VolumeID) {
 	p.evidence.forgetOldest()
 	for _, volume := range stagings {
 		if top, _ := p.table.Top(p.Dir.StagingPathOf(volume)); top.IsFUSE() {
-			p.note(fault.KnownVolume{ID: volume, Staged: true})
+			p.evidence.add(fault.KnownVolume{ID: volume, Staged: true})
 		}
 	}
 	for _, t := range targets {
 		if top, _ := p.table.Top(t.Path); top.IsFUSE() || p.orders.FUSE[t.volume] {
-			p.note(fault.KnownVolume{ID: t.volume})
+			p.evidence.add(fault.KnownVolume{ID: t.volume})
 		}
-	}
-}
-
-func (p *pass) note(volume fault.KnownVolume) {
-	if p.evidence.add(volume) {
-		p.learnt.Raise()
 	}
 }

@@ -43,13 +43,14 @@ type Options struct {
 // Guard seals and plugs bare targets. Until it has orders, it only lifts seals.
 type Guard struct {
 	Options
-	look, learnt wake.Signal
-	orders       atomic.Pointer[fault.Orders]
-	report       atomic.Pointer[fault.Guarded]
-	evidence     evidence
+	look   wake.Signal
+	orders atomic.Pointer[fault.Orders]
+	report atomic.Pointer[fault.Guarded]
 
-	mu      sync.Mutex // is held during a pass
-	targets map[string]*target
+	mu       sync.Mutex // is held during a pass
+	targets  map[string]*target
+	evidence evidence
+	remember func([]fault.KnownVolume)
 	// stagingSeals has the staging directories that were found sealed. Only an earlier release seals those.
 	stagingSeals []string
 	lastFailures map[string]bool // by path
@@ -57,7 +58,7 @@ type Guard struct {
 
 // New returns a guard, which does nothing until Run is called.
 func New(opts Options) *Guard {
-	g := &Guard{Options: opts, look: wake.New(), learnt: wake.New(), targets: map[string]*target{}}
+	g := &Guard{Options: opts, look: wake.New(), targets: map[string]*target{}}
 	g.orders.Store(&fault.Orders{Off: true})
 	g.report.Store(&fault.Guarded{})
 	return g
@@ -72,12 +73,6 @@ func (g *Guard) Order(orders fault.Orders) {
 
 // Report says what the guard has in hand.
 func (g *Guard) Report() fault.Guarded { return *g.report.Load() }
-
-// Volumes returns those that are known to be FUSE, for the journal.
-func (g *Guard) Volumes() []fault.KnownVolume { return g.evidence.list() }
-
-// Learnt is signalled after Volumes has changed. It serves one receiver.
-func (g *Guard) Learnt() <-chan struct{} { return g.learnt }
 
 // Claim keeps plugs off some targets, and their seals on, until the job calls release. It waits for a pass that is under way.
 func (g *Guard) Claim(claimed []fault.Target) (release func()) {
@@ -94,15 +89,13 @@ func (g *Guard) Claim(claimed []fault.Target) (release func()) {
 	return func() { mark(false) }
 }
 
-// Recall adds the volumes that an earlier agent knew.
-func (g *Guard) Recall(known []fault.KnownVolume) {
+// Run guards until ctx ends. It needs hostPID. It begins with the volumes that an earlier agent knew to be FUSE,
+// and calls remember in each pass that adds to those: the next agent may come too late to see a volume's mount.
+func (g *Guard) Run(ctx context.Context, known []fault.KnownVolume, remember func([]fault.KnownVolume)) error {
+	g.remember = remember
 	for _, volume := range known {
 		g.evidence.add(volume)
 	}
-}
-
-// Run guards until ctx ends. It needs hostPID.
-func (g *Guard) Run(ctx context.Context) error {
 	// kubelet's mounts change the host's table too, and so does each container that starts.
 	host, err := mounts.NewWatch(mounts.Host)
 	if err != nil {

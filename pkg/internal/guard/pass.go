@@ -68,6 +68,10 @@ func (g *Guard) pass(patience time.Duration) (unsettled bool) {
 	for _, t := range toPlug {
 		p.plug(t)
 	}
+	if g.evidence.hasNews {
+		g.evidence.hasNews = false
+		g.remember(g.evidence.list())
+	}
 	p.rescueStagings(stagings, toPlug)
 	p.liftSeals(targets)
 	p.liftStagingSeals(targets)
@@ -123,7 +127,7 @@ func (p *pass) unbind(t *target, bind mounts.Mount) (due bool) {
 		return false
 	}
 	t.wasBind = true
-	p.note(fault.KnownVolume{ID: t.volume, Staged: strings.HasSuffix(bind.Origin().Path, "/globalmount")})
+	p.evidence.add(fault.KnownVolume{ID: t.volume, Staged: strings.HasSuffix(bind.Origin().Path, "/globalmount")})
 	if directory, _ := p.disk.Inspect(t.Path); directory.HasFiles && !t.claimed {
 		t.hasFiles = !p.setTargetAside(t)
 		p.seal(t)

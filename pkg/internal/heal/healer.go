@@ -90,10 +90,6 @@ func (h *Healer) loop(ctx, jobs context.Context, finished func() bool) {
 }
 
 func (h *Healer) awaitChange(ctx, jobs context.Context, due <-chan time.Time) {
-	var learnt <-chan struct{}
-	if h.Guard != nil {
-		learnt = h.Guard.Learnt()
-	}
 	var charge *Charge
 	h.unlocked(func() {
 		select {
@@ -103,7 +99,6 @@ func (h *Healer) awaitChange(ctx, jobs context.Context, due <-chan time.Time) {
 		case <-h.Config.Changed():
 			h.Faults.Resurvey() // a supply depends on its driver's profile
 		case <-h.Holder.Changed():
-		case <-learnt:
 		case <-h.replan:
 		case <-due:
 		case given := <-h.charged:

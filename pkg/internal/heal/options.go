@@ -35,8 +35,6 @@ type Mounts interface {
 type Guard interface {
 	Order(fault.Orders)
 	Claim([]fault.Target) (release func())
-	Volumes() []fault.KnownVolume
-	Learnt() <-chan struct{}
 }
 
 // Journal stores what the next agent is to know.

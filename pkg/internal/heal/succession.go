@@ -99,7 +99,7 @@ func (b *board) save() {
 }
 
 func (b *board) journal() journal.Journal {
-	j := journal.Journal{Volumes: b.Guard.Volumes(), Tainted: b.Holder.Status().Answerable}
+	j := journal.Journal{Tainted: b.Holder.Status().Answerable}
 	for subject, past := range b.rounds {
 		j.Rounds = append(j.Rounds, journal.Round{Workload: subject.Workload, Volume: journal.Volume(subject.Volume), Count: past.Count, Last: past.Last})
 	}

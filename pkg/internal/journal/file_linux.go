@@ -9,6 +9,7 @@ import (
 	"os"
 	"sync"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 )
 
@@ -23,8 +24,9 @@ type File struct {
 	dir  kubelet.Dir
 	boot string
 
-	mu    sync.Mutex
-	saved []byte
+	mu      sync.Mutex
+	current Journal // as loaded, and as changed since
+	saved   []byte
 }
 
 // At returns the journal in a kubelet's directory.
@@ -40,7 +42,10 @@ func (f *File) Load() (Journal, error) {
 		return Journal{}, err
 	}
 	defer file.Close()
-	return parse(io.LimitReader(file, maxSize), f.boot)
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.current, err = parse(io.LimitReader(file, maxSize), f.boot)
+	return f.current, err
 }
 
 func parse(text io.Reader, boot string) (Journal, error) {
@@ -57,14 +62,29 @@ func parse(text io.Reader, boot string) (Journal, error) {
 	}
 }
 
-// Save replaces the journal in one step, unless it says the same already. It needs no fsync:
-// only a crash of the node loses a write, and that ends all that the journal is about.
+// Save replaces all of the journal but its volumes.
 func (f *File) Save(j Journal) error {
-	j.Version, j.Boot = Version, f.boot
 	j.sort()
-	text, err := json.Marshal(j)
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	j.Volumes = f.current.Volumes
+	f.current = j
+	return f.write()
+}
+
+// SaveVolumes replaces only the volumes.
+func (f *File) SaveVolumes(volumes []fault.KnownVolume) error {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.current.Volumes = volumes
+	return f.write()
+}
+
+// write replaces the file in one step, unless it says the same already. It needs no fsync:
+// only a crash of the node loses a write, and that ends all that the journal is about.
+func (f *File) write() error {
+	f.current.Version, f.current.Boot = Version, f.boot
+	text, err := json.Marshal(f.current)
 	if err != nil || bytes.Equal(text, f.saved) {
 		return err
 	}

@@ -11,6 +11,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
@@ -124,7 +126,7 @@ func (g *Guard) Run(ctx context.Context, known []fault.KnownVolume, remember fun
 func (g *Guard) keepWatch(ctx context.Context, mountsChanged <-chan struct{}) {
 	pace, lastChange := wake.Pace{Share: share, Burst: burst}, time.Now()
 	for ctx.Err() == nil {
-		began := time.Now()
+		began := threadTime()
 		var again <-chan time.Time
 		switch unsettled := g.pass(driversTime); {
 		case unsettled && time.Since(lastChange) < startTime:
@@ -132,7 +134,7 @@ func (g *Guard) keepWatch(ctx context.Context, mountsChanged <-chan struct{}) {
 		case unsettled:
 			again = time.After(slowPoll)
 		}
-		pace.Spend(ctx, time.Since(began))
+		pace.Spend(ctx, threadTime()-began)
 		select {
 		case <-ctx.Done():
 		case <-mountsChanged:
@@ -141,6 +143,14 @@ func (g *Guard) keepWatch(ctx context.Context, mountsChanged <-chan struct{}) {
 		case <-again:
 		}
 	}
+}
+
+// threadTime is the processor time that the guard's thread has had. By the clock, a pass that
+// waits for a processor would earn a long pause, and the guard would be blind just when the node is busy.
+func threadTime() time.Duration {
+	var used unix.Timespec
+	_ = unix.ClockGettime(unix.CLOCK_THREAD_CPUTIME_ID, &used)
+	return time.Duration(used.Nano())
 }
 
 func (g *Guard) publish(report fault.Guarded) {

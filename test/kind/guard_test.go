@@ -178,7 +178,7 @@ func stagesNothingAfterAClear(t *testing.T, s *rig.Scene) {
 
 // The agent takes the driver for one that restores a missing staging mount when it publishes. Without a Secret it cannot.
 func restoreFails(t *testing.T, s *rig.Scene) {
-	volume, holds := s.Volume(rig.LikeS3, "quirks", "unit-unmounts,publish-needs-staging"), rig.WatchHolds(t, s.API, s.Node)
+	volume, holds := s.Volume(rig.LikeS3, "quirks", "unit-unmounts,publish-needs-staging,unstage-leaves-dead"), rig.WatchHolds(t, s.API, s.Node)
 	w := s.Deployment(2, rig.UsingClaim(volume), witnessed(s), rig.Grace(5), rig.Flags("-linger"))
 	old := w.AwaitWorking(nil, volume)
 	s.Kill(t, s.Node, volume)

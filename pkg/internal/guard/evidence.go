@@ -58,6 +58,9 @@ func (p *pass) learn(targets []*target, stagings []fault.VolumeID) {
 		}
 	}
 	for _, t := range targets {
+		if p.evidence.of(t.volume).ID != "" {
+			continue
+		}
 		if top, _ := p.table.Top(t.Path); top.IsFUSE() || p.orders.FUSE[t.volume] {
 			p.evidence.add(fault.KnownVolume{ID: t.volume})
 		}

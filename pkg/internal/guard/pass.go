@@ -1,10 +1,7 @@
 package guard
 
 import (
-	"cmp"
 	"errors"
-	"maps"
-	"slices"
 	"strings"
 	"time"
 
@@ -160,21 +157,23 @@ func (p *pass) worked(path string, err error) bool {
 	return false
 }
 
-// listTargets reads each of kubelet's records once, and returns the targets in the order of their paths.
-func (g *Guard) listTargets() []*target {
-	listed := map[string]*target{}
-	for _, use := range slices.Concat(g.Dir.Targets(), g.Dir.FlexTargets()) {
+// listTargets reads each of kubelet's records once.
+func (g *Guard) listTargets() (targets []*target) {
+	listed := make(map[string]*target, len(g.targets))
+	for _, use := range g.Dir.AllTargets() {
 		t := g.target(use)
-		if t.Kind == fault.Flex {
+		switch {
+		case t.volume != "":
+		case t.Kind == fault.Flex:
 			t.volume = use.FlexID()
-		} else if t.volume == "" {
+		default:
 			t.Volume, _ = kubelet.ReadVolume(strings.TrimSuffix(t.Path, "/mount"))
 			t.volume = t.Volume.ID()
 		}
-		listed[t.Path] = t
+		listed[t.Path], targets = t, append(targets, t)
 	}
 	g.targets = listed
-	return slices.SortedFunc(maps.Values(listed), func(a, b *target) int { return cmp.Compare(a.Path, b.Path) })
+	return targets
 }
 
 func (g *Guard) target(use fault.Use) *target {

@@ -41,9 +41,11 @@ func (p *pass) lift(t *target) {
 // It reads what pods control, and so comes after all that is urgent.
 func (p *pass) liftSeals(targets []*target) {
 	for _, t := range targets {
+		if t.sealed.IsZero() || t.claimed {
+			continue
+		}
 		top, mounted := p.table.Top(t.Path)
-		justUnbound := kubelet.IsBindOfStaging(top, t.volume) && p.guards(t)
-		if mounted && !justUnbound && !t.sealed.IsZero() && !t.claimed {
+		if justUnbound := kubelet.IsBindOfStaging(top, t.volume) && p.guards(t); mounted && !justUnbound {
 			p.liftIfFree(t)
 		}
 	}

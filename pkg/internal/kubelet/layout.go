@@ -162,18 +162,30 @@ func (d Dir) Target(pod fault.PodUID, name string) fault.Use {
 
 // Targets lists the CSI volumes that have a folder in a pod's, mounted or not. It reads no record.
 func (d Dir) Targets() (targets []fault.Use) {
-	for _, pod := range names(d.join("pods")) {
-		for _, name := range names(d.join("pods", pod, "volumes", csiPlugin)) {
-			targets = append(targets, d.Target(fault.PodUID(pod), name))
-		}
+	for _, pod := range d.pods() {
+		targets = append(targets, d.csiTargetsOf(pod)...)
 	}
 	return targets
 }
 
-// FlexTargets lists the flexVolumes that have a folder in a pod's, mounted or not.
-func (d Dir) FlexTargets() (targets []fault.Use) {
-	for _, pod := range names(d.join("pods")) {
-		targets = append(targets, d.flexTargetsOf(fault.PodUID(pod))...)
+// AllTargets is Targets with the flexVolumes.
+func (d Dir) AllTargets() (targets []fault.Use) {
+	for _, pod := range d.pods() {
+		targets = append(append(targets, d.csiTargetsOf(pod)...), d.flexTargetsOf(pod)...)
+	}
+	return targets
+}
+
+func (d Dir) pods() (pods []fault.PodUID) {
+	for _, name := range names(d.join("pods")) {
+		pods = append(pods, fault.PodUID(name))
+	}
+	return pods
+}
+
+func (d Dir) csiTargetsOf(pod fault.PodUID) (targets []fault.Use) {
+	for _, name := range names(d.PodFolder(pod) + "/volumes/" + csiPlugin) {
+		targets = append(targets, d.Target(pod, name))
 	}
 	return targets
 }
@@ -263,10 +275,12 @@ func (d Dir) ConventionalSocket(driver string) string {
 
 // names lists a folder without looking at its entries, which may be dead mounts.
 func names(folder string) []string {
-	dir, err := os.OpenFile(folder, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	// os.Open would double the system calls, by trying to poll the folder.
+	fd, err := unix.Open(folder, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil
 	}
+	dir := os.NewFile(uintptr(fd), folder)
 	defer dir.Close()
 	list, _ := dir.Readdirnames(-1)
 	return list

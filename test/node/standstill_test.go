@@ -61,6 +61,23 @@ func TestOnAStillNodeOnlyTheContainersOfADeadMountAreRead(t *testing.T) {
 	agent.AwaitMetric(1, "fusewatch_incident_duration_seconds_count", "repaired")
 }
 
+// Before Linux 6.5 a repair goes on top. The kernel takes it off a subPath when another pod's look-up of that fails.
+func TestOnAStillNodeARepairThatComesOffIsNoticed(t *testing.T) {
+	s := alone(t)
+	v := s.StartVolume(true)
+	v.User(rig.Annotated("report"))
+	user := v.User(rig.Unowned)
+	live := rig.Serve(t, nil, rig.TempDir(t))
+	mountOnData(t, user.Container, live.Path)
+	rig.Check(t, unix.Unmount(user.Target, unix.MNT_DETACH))
+	rig.Bind(t, live.Path, user.Target)
+	s.start(scanOften).AwaitConnections(2, "healthy")
+	v.Kill()
+	time.Sleep(7 * time.Second) // for 5 s after a change of mounts, every container is read anyway
+	rig.Check(t, rig.InMountsOf(fmt.Sprint("/proc/", user.Container.PID), func() error { return unix.Unmount("/data", unix.MNT_DETACH) }))
+	s.spared(user.Pod, "NoOwner")
+}
+
 // A runtime whose mounts do not show in the host's table gives a container its volumes with no change of that table.
 func TestOnAStillNodeAPlainDirectoryIsFoundBesideADeadMount(t *testing.T) {
 	s := alone(t)

@@ -58,6 +58,10 @@ func (w *viewer) readContainers(v *view, l *layout, in interest) {
 				})
 				v.receipts[container.Receipt] = true
 			}
+			// The kernel may take a repair off the dead mount that it covers, and announces that to nobody.
+			if m.Covers && in.looksFor(m.Beneath.Device) && !kubelets {
+				v.receipts[container.Receipt] = true
+			}
 			if p, ok := w.plainDirectory(targets[pod], m); ok && !kubelets && !slices.Contains(v.plain, p) {
 				v.plain = append(v.plain, p)
 			}

@@ -5,10 +5,12 @@ package node
 import (
 	"fmt"
 	"net/http"
+	"os"
 	"strings"
 	"testing"
 
 	"golang.org/x/sys/unix"
+	corev1 "k8s.io/api/core/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -142,6 +144,67 @@ func TestADeadMountInsideAVolumeIsNotTakenForTheVolumes(t *testing.T) {
 			if wantNoCall(t, v); rig.DeviceAt(t, user.Target) != own || rig.IsFUSE(fmt.Sprint("/proc/", user.Container.PID, "/root/data/sub")) {
 				t.Error("a mount has been replaced")
 			}
+		})
+	}
+}
+
+func TestAMountThatALinkInTheImageHasPutInsideAVolumeIsNotHidden(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	scratch := rig.With(corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}, rig.At("/app/scratch/sub"))
+	nesting, beside := v.User(rig.Unowned, scratch), v.User(rig.Unowned, scratch)
+	for user, folder := range map[*rig.User]string{nesting: "../data", beside: "/database"} {
+		s.Enter(user.Pod, user.Container, "/busybox mkdir -p /app /database/sub; /busybox ln -s "+folder+" /app/scratch; /busybox mount -t tmpfs scratch /app/scratch/sub; echo ready")
+	}
+	v.Kill()
+	root := fmt.Sprint("/proc/", nesting.Container.PID)
+	rig.Eventually(t, "the kernel to drop the mount", func() bool {
+		return !rig.Exists(root+"/root/data/sub") && !strings.Contains(rig.Read(t, root+"/mountinfo"), "/data/sub")
+	})
+	s.startRepairing()
+	s.awaitRepaired(beside)
+	if s.settle(); nesting.Works() {
+		t.Fatal("what the pod writes to its emptyDir now goes to the volume")
+	}
+	s.warned(nesting.UID, "FuseRepairFailed", `would hide the mount at "/app/scratch/sub"`)
+}
+
+func TestAPodWhoseNewDaemonHasForgottenItsFSGroupIsReplaced(t *testing.T) {
+	t.Parallel()
+	const user, group = 1000, 2000
+	for name, c := range map[string]struct {
+		owner, group int
+		mode         os.FileMode
+		repaired     bool
+	}{
+		"it has forgotten":        {0, 0, 0o755, false},
+		"it has not":              {0, group, 0o775, true},
+		"it lets everyone write":  {0, 0, 0o777, true},
+		"the user owns the files": {user, 0, 0o755, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newScene(t)
+			v := s.StartVolume(false)
+			give := func(owner, group int, mode os.FileMode) {
+				rig.Check(t, os.Chown(s.Data+"/"+v.Name, owner, group))
+				rig.Check(t, os.Chmod(s.Data+"/"+v.Name, mode))
+			}
+			give(0, group, 0o775)
+			u := v.User()
+			// The container's first process is root's, and its worker is not.
+			const worker = `/busybox sh -ec '/busybox ls -ld /data; echo ready; exec /busybox sleep 9999'`
+			rig.Start(t, "sh", "-ec", fmt.Sprintf("%sexec nsenter --mount --target %d --setuid %d --setgid %d %s", rig.JoinPod(u.Pod), u.Container.PID, user, group, worker)).Await("ready")
+			v.Kill()
+			give(c.owner, c.group, c.mode)
+			if s.startRepairing(); c.repaired {
+				s.awaitRepaired(u)
+				return
+			}
+			rig.Eventually(t, "an outcome", func() bool { return s.Deleted(u.Pod) || u.Works() })
+			if u.Works() {
+				t.Fatal("the pod was given a mount that it may not write to")
+			}
+			s.warned(u.UID, "FuseRepairFailed", "fsGroup")
 		})
 	}
 }

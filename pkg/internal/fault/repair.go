@@ -35,6 +35,13 @@ type Reattach struct {
 	Swaps []Swap
 	// Propagating comes from the pod's spec. A dead mount no longer shows its propagation once the host's has gone.
 	Propagating []Propagating
+	Containers  []Container
+}
+
+// Container is what a pod's spec and status say of one.
+type Container struct {
+	ID         string // the runtime's, which is a part of its cgroup's name; empty before its start
+	MountPaths []string
 }
 
 // Swap is a dead connection, and where on the host a live one serves the same volume.

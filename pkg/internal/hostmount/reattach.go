@@ -23,6 +23,8 @@ type reattachment struct {
 	dir  kubelet.Dir
 	host *mounts.Table
 	live map[fault.Device][]liveVolume // by the dead connection
+
+	processes []kubelet.Process
 }
 
 // liveVolume is the host's live mount of a volume.
@@ -50,7 +52,8 @@ func reattach(ctx context.Context, dir kubelet.Dir, pods []fault.Reattach) map[f
 	}
 	processes := dir.ProcessesByPod()
 	for _, r := range prepared {
-		err := r.swapInContainers(processes[r.Pod])
+		r.processes = processes[r.Pod]
+		err := r.swapInContainers()
 		if err == nil {
 			err = r.checkAnswers(ctx, asked)
 		}
@@ -59,9 +62,9 @@ func reattach(ctx context.Context, dir kubelet.Dir, pods []fault.Reattach) map[f
 	return results
 }
 
-func (r *reattachment) swapInContainers(processes []kubelet.Process) error {
+func (r *reattachment) swapInContainers() error {
 	deadVolumes := under(r.isDeadVolume)
-	foreign, err := inEachContainer(processes, func(n *namespace) error {
+	foreign, err := inEachContainer(r.processes, func(n *namespace) error {
 		if err := n.untilNoneIsLeft(deadVolumes, func(stack []mounts.Attachment) error { return r.swapInContainer(n, stack) }); err != nil {
 			return err
 		}
@@ -172,6 +175,12 @@ func deadPart(stack []mounts.Attachment) []mounts.Attachment {
 
 func (r *reattachment) swapInContainer(n *namespace, stack []mounts.Attachment) error {
 	if err := checkSwappable(deadPart(stack), r.host); err != nil {
+		return err
+	}
+	if err := r.checkHidesNothing(n, stack[0]); err != nil {
+		return err
+	}
+	if err := r.checkKeepsAccess(n, stack[0]); err != nil {
 		return err
 	}
 	return r.swap(n, stack, r.propagationOf(n.process, stack[0]))

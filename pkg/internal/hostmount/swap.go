@@ -193,7 +193,7 @@ func (n *namespace) at(m mounts.Attachment, f func(mount int) error) error {
 func checkSwappable(old []mounts.Attachment, host *mounts.Table) error {
 	for _, m := range old {
 		if len(m.Inside) > 0 {
-			return fmt.Errorf("a swap would hide the mount at %.200q, which lies in the volume", m.Inside[0])
+			return errHides(m.Inside[0])
 		}
 		if host.Receives(m.ParentGroup) {
 			return fmt.Errorf("a swap at %.200q would propagate to the host", m.Path)

@@ -3,6 +3,8 @@ package kubelet
 import (
 	"os"
 	"slices"
+	"strconv"
+	"strings"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
@@ -31,6 +33,30 @@ type Process struct {
 	PID       string
 	Cgroups   string // as /proc has them
 	Namespace string // of its mounts
+}
+
+// Credentials are what the kernel checks a process's access to files by.
+type Credentials struct {
+	User   uint32
+	Groups []uint32
+}
+
+// Credentials are root's for a process that has ended.
+func (p Process) Credentials() (c Credentials) {
+	status, _ := os.ReadFile("/proc/" + p.PID + "/status")
+	for line := range strings.Lines(string(status)) {
+		name, values, _ := strings.Cut(line, ":")
+		for value := range strings.FieldsSeq(values) {
+			id, _ := strconv.ParseUint(value, 10, 32)
+			switch name {
+			case "Uid":
+				c.User = uint32(id) // the last of the four counts for files
+			case "Gid", "Groups":
+				c.Groups = append(c.Groups, uint32(id))
+			}
+		}
+	}
+	return c
 }
 
 // ProcessesByPod leaves out those that have entered the host's mount namespace.

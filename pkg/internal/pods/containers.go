@@ -38,7 +38,7 @@ func addMounts(volume *policy.PodVolume, pod *corev1.Pod, name string) {
 func trimMount(mount corev1.VolumeMount, container *corev1.Container, status corev1.ContainerStatus, duringInit bool) policy.VolumeMount {
 	m := policy.VolumeMount{Path: path.Join("/", mount.MountPath), SubPath: mount.SubPath, Propagation: propagationOf(mount), DuringInit: duringInit}
 	if m.Propagation != policy.NoPropagation {
-		_, m.Container, _ = strings.Cut(status.ContainerID, "://")
+		m.Container = containerID(status)
 	}
 	if !duringInit {
 		m.Hides = mountInside(m.Path, container)
@@ -46,16 +46,38 @@ func trimMount(mount corev1.VolumeMount, container *corev1.Container, status cor
 	return m
 }
 
-// mountInside returns one of the mounts that a container has below a path, or nothing.
-func mountInside(folder string, container *corev1.Container) string {
-	others := []string{container.TerminationMessagePath, "/etc/hosts"}
+func trimContainers(pod *corev1.Pod) (all []fault.Container) {
+	containers := slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
+	for _, ephemeral := range pod.Spec.EphemeralContainers {
+		containers = append(containers, corev1.Container(ephemeral.EphemeralContainerCommon))
+	}
+	statuses := slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses)
+	for _, container := range containers {
+		all = append(all, fault.Container{ID: containerID(statusOfContainer(container.Name, statuses)), MountPaths: mountPaths(&container)})
+	}
+	return all
+}
+
+func containerID(status corev1.ContainerStatus) string {
+	_, id, _ := strings.Cut(status.ContainerID, "://")
+	return id
+}
+
+// mountPaths lists where kubelet has something mounted in a container.
+func mountPaths(container *corev1.Container) []string {
+	paths := []string{container.TerminationMessagePath, "/etc/hosts"}
 	for _, mount := range container.VolumeMounts {
-		others = append(others, mount.MountPath)
+		paths = append(paths, mount.MountPath)
 	}
 	for _, device := range container.VolumeDevices {
-		others = append(others, device.DevicePath)
+		paths = append(paths, device.DevicePath)
 	}
-	for _, other := range others {
+	return paths
+}
+
+// mountInside returns one of the mounts that a container has below a path, or nothing.
+func mountInside(folder string, container *corev1.Container) string {
+	for _, other := range mountPaths(container) {
 		for _, inner := range policy.Spellings(path.Join("/", other)) {
 			encloses := func(outer string) bool { return inner != outer && fault.Within(inner, outer) }
 			if slices.ContainsFunc(policy.Spellings(folder), encloses) {

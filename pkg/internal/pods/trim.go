@@ -69,6 +69,9 @@ func Trim(pod *corev1.Pod) *policy.Pod {
 		addMounts(&volume, pod, v.Name)
 		p.Volumes = append(p.Volumes, volume)
 	}
+	if len(p.Volumes) > 0 {
+		p.Containers = trimContainers(pod)
+	}
 	// A pod with a claim is an application, which a restage may have to replace.
 	p.Mounter = p.Owner.Kind == "DaemonSet" && len(p.Claims()) == 0 && slices.ContainsFunc(pod.Spec.Containers, mountsForHost)
 	return p

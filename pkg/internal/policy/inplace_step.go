@@ -42,7 +42,7 @@ func (p *planner) nextStep(c *Case) step {
 	if next, settled := p.checkDeclarations(c, broken); settled {
 		return next
 	}
-	user := RepairUser{Case: c, Broken: broken, Reattach: fault.Reattach{Pod: c.Pod.Key, Propagating: propagating(c.Pod)}}
+	user := RepairUser{Case: c, Broken: broken, Reattach: fault.Reattach{Pod: c.Pod.Key, Propagating: propagating(c.Pod), Containers: c.Pod.Containers}}
 	var unmounted []fault.Fault
 	for _, f := range broken {
 		switch live, state := p.onHost(f); state {

@@ -50,6 +50,8 @@ type Pod struct {
 	Grace    time.Duration
 	Deadline time.Time // when its grace period ends, if it is terminating
 	Volumes  []PodVolume
+	// Containers is empty if Volumes is.
+	Containers []fault.Container
 }
 
 // Owner is a pod's controller. It is zero for a bare pod.

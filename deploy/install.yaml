@@ -176,7 +176,7 @@ spec:
             limits:
               memory: 256Mi
             requests:
-              cpu: 10m
+              cpu: 100m
               memory: 48Mi
           volumeMounts:
             - {name: kubelet, mountPath: "/var/lib/kubelet", readOnly: true, mountPropagation: HostToContainer}

@@ -26,8 +26,9 @@ triggers: [ebpf, fanotify]
 scanInterval: 5s
 logLevel: info
 
+# On a busy node, the CPU request decides how soon the guard can act.
 resources:
-  requests: {cpu: 10m, memory: 48Mi}
+  requests: {cpu: 100m, memory: 48Mi}
   limits: {memory: 256Mi}
 # The agent tolerates its own taint whatever is listed here.
 tolerations:

@@ -176,13 +176,12 @@ func inheritedMount(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Direct, "daemon", "shared")
 	w := s.Deployment(1, rig.UsingClaim(volume))
 	first := w.AwaitWorking(nil, volume)[0]
-	s.Kill(t, s.Node, volume)
+	died := s.Kill(t, s.Node, volume)
 	s.AwaitEvent(t, s.Namespace, first.OwnerReferences[0].UID, "FuseBackingOff")
 	rig.Eventually(t, "one more round", func() bool { return len(w.History()) >= 3 })
 	rig.Throughout(t, 15*time.Second, "no third round comes", func() bool { return len(w.History()) == 3 })
-	history := w.History()
-	if pause := s.DeleteAsked(history[1]).Sub(s.DeleteAsked(history[0])); pause.Seconds() < 9 {
-		t.Errorf("the second round came %v after the first", pause)
+	if pause := s.DeleteAsked(w.History()[1]).Sub(died); pause.Seconds() < 10 {
+		t.Errorf("the second round came %v after the death", pause)
 	}
 	s.AwaitEvent(t, s.Namespace, first.OwnerReferences[0].UID, "FuseBackingOff", "NotHelping")
 	wantDeletes(t, s, 2)

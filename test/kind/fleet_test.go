@@ -51,7 +51,13 @@ func TestNodesTakeTurns(t *testing.T) {
 	rig.Eventually(t, "the other to wait", func() bool { return cluster.Status(t).Pod(second.old[0].Name).Reason == "AwaitingTurn" })
 	contains(t, fmt.Sprint(cluster.Status(t).TaintedNodes), first.Node)
 
+	t.Log("a pod arrives on the node that waits, and the other node's agent is killed")
+	rig.Eventually(t, "its staging directory to be bare", func() bool { return bare(second.Scene, second.volume) })
+	arrival := second.Deployment(1, rig.UsingClaim(second.volume), witnessed(second.Scene), rig.Grace(1))
 	endAgent(first.Scene, syscall.SIGKILL, agentProcess(first.Scene))
+	awaitArrivals(arrival)
+	wantNoWriteToDisk(second.Scene)
+	remove(arrival)
 	wantDeletes(t, second.Scene, 0)
 	first.finish(t)
 	second.AwaitEvent(t, second.Namespace, second.old[0].UID, "FusePodDeleted")
@@ -154,7 +160,7 @@ func TestStatusAcrossNodes(t *testing.T) {
 
 func TestASparedPodLeavesItsService(t *testing.T) {
 	s := cluster.NewScene(t, cluster.Nodes[1])
-	volume := s.Volume(rig.Repairing, "quirks", "repairs-on-top", "delay", "10s")
+	volume := s.Volume(rig.Repairing, "quirks", "repairs-on-top", "delay", "1ms")
 	w := s.BarePod(rig.Using(rig.Claim(volume), propagated), rig.Gated)
 	pod := w.AwaitWorking(nil, volume)[0]
 	s.Kubectl(t, "-n", s.Namespace, "expose", "pod", pod.Name, "--port=80")
@@ -166,8 +172,11 @@ func TestASparedPodLeavesItsService(t *testing.T) {
 		})
 	}
 	awaitInService(true)
+	s.Touch(volume+"/.hang-calls", "yes")
+	defer s.Touch(volume+"/.hang-calls", "")
 	s.Kill(t, s.Node, volume)
 	awaitInService(false)
+	s.Touch(volume+"/.hang-calls", "")
 	awaitInService(true)
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountRepaired")
 	s.AwaitStillWorking(pod, volume)

@@ -6,13 +6,12 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
 
-	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -25,12 +24,20 @@ func TestNoContainerWritesToTheNodesDisk(t *testing.T) {
 			"unpublishing one pod unmounts every target":   unpublishedAlong,
 			"pods arrive behind a user that is in the way": arrivalsBehindAUser,
 			"a driver publishes nothing for a replacement": publishesNothing,
-			"pods and Jobs start and end in the usual way": ordinaryLives,
 			"a process keeps what the driver has repaired": keptThroughARepair,
 		})
 	})
+	// This takes as long as all the rest.
+	var onTheOtherNode sync.WaitGroup
+	defer onTheOtherNode.Wait()
+	onTheOtherNode.Go(func() {
+		t.Run("pods and Jobs start and end in the usual way", func(t *testing.T) { ordinaryLives(t, wholeNode(t, cluster.Nodes[0])) })
+	})
 	t.Run("on a node of its own", func(t *testing.T) {
-		oneANode(t, scenarios{
+		onTheWorker(t, scenarios{
+			"pods arrive while the driver's own repair is pending": arrivalsBeforeARepair,
+			"files lie in bare directories when an agent starts":   filesFromBefore,
+			"a block volume is formatted under a taint":            formattedUnderATaint,
 			"a daemon unmounts its target, and the driver is down": func(t *testing.T, s *rig.Scene) { targetsUnmounted(t, s, takeDriverDown) },
 			"pods arrive while the API server is away":             arrivalsInAnOutage,
 			"the driver stages nothing after a clear":              stagesNothingAfterAClear,
@@ -133,8 +140,31 @@ func arrivalsBehindAUser(t *testing.T, s *rig.Scene) {
 	awaitArrivals(w)
 	s.AwaitEvent(t, s.Namespace, w.History()[0].UID, "FusePodSpared", "UserInTheWay", user.Name)
 	// Without the user, the volume would be restaged under a taint.
-	s.Do(t, http.MethodDelete, w.Path, nil)
-	rig.Eventually(t, "the pods to go", func() bool { return !slices.ContainsFunc(w.History(), func(p rig.PodHistory) bool { return !p.Gone }) })
+	remove(w)
+}
+
+func remove(w *rig.Workload) {
+	w.T.Helper()
+	w.Do(w.T, http.MethodDelete, w.Path, nil)
+	rig.Eventually(w.T, "the pods of "+w.Name+" to go", func() bool {
+		return !slices.ContainsFunc(w.History(), func(p rig.PodHistory) bool { return !p.Gone })
+	})
+}
+
+func arrivalsBeforeARepair(t *testing.T, s *rig.Scene) {
+	volume, holds := s.Volume(rig.Restaging, "quirks", "unit-unmounts"), rig.WatchHolds(t, s.API, s.Node)
+	staging := "/var/lib/kubelet" + rig.StagingFolder(rig.Restaging, volume) + "/globalmount"
+	s.Deployment(1, rig.UsingClaim(volume)).AwaitWorking(nil, volume)
+	s.Kill(t, s.Node, volume)
+	rig.Eventually(t, "the staging directory to be bare", func() bool { return !s.Succeeds("grep " + staging + " /proc/mounts") })
+	w := s.Deployment(2, rig.UsingClaim(volume), witnessed(s), rig.Grace(1))
+	awaitArrivals(w)
+	old := w.History()
+	repair(s, volume, staging, "")
+	awaitHealed(w, old, volume)
+	if len(holds.All()) > 0 {
+		t.Error("the node was tainted, though the driver has repaired the volume")
+	}
 }
 
 func arrivalsInAnOutage(_ *testing.T, s *rig.Scene) {
@@ -198,35 +228,4 @@ func keptThroughARepair(t *testing.T, s *rig.Scene) {
 		t.Fatalf("the pod was told: %s", told.Message)
 	}
 	w.AwaitWorking(old, volume)
-}
-
-// Half of the pods are deleted, and half finish. The staged volume is staged and unstaged as they come and go.
-func ordinaryLives(t *testing.T, s *rig.Scene) {
-	const rounds, atOnce = 20, 5
-	direct, staged := s.Volume(rig.Direct), s.Volume(rig.Staged)
-	options := []rig.PodOption{rig.UsingClaim(direct), rig.UsingClaim(staged), witnessed(s), rig.On(s.Node), rig.Grace(1)}
-	s.Touch(direct+".exit", "0")
-	template := rig.Template("finishing", append(options, rig.Flags("-exit-file", "/fixture/"+direct+".exit"))...)
-	template.Spec.RestartPolicy = corev1.RestartPolicyNever
-	job := rig.Create(t, s.API, "/apis/batch/v1/namespaces/"+s.Namespace+"/jobs", &batchv1.Job{
-		ObjectMeta: metav1.ObjectMeta{Name: "finishing"},
-		Spec:       batchv1.JobSpec{Completions: new(int32(rounds * atOnce)), Parallelism: new(int32(atOnce)), BackoffLimit: new(int32(0)), Template: template},
-	})
-	w := s.Deployment(atOnce, options...)
-	var old []rig.PodHistory
-	for range rounds - 1 {
-		working := w.AwaitWorking(old, direct, staged)
-		for _, pod := range working {
-			deletePod(s, pod.Pod)
-		}
-		old = append(old, working...)
-	}
-	w.AwaitWorking(old, direct, staged)
-	awaitJob(t, &rig.Workload{Scene: s, Path: "/apis/batch/v1/namespaces/" + s.Namespace + "/jobs/" + job.Name}, batchv1.JobComplete)
-	clearAndWantNothingLeft(s, staged)
-	wantNoWriteToDisk(s)
-	wantDeletes(t, s, 0)
-	if told := slices.Concat(agentLog(s, direct), agentLog(s, staged), agentLog(s, s.Namespace+"/")); len(told) > 0 {
-		t.Errorf("the agent has logged:\n%s", strings.Join(told, ""))
-	}
 }

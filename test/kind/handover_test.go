@@ -11,15 +11,17 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
 func TestAHoldPassesBetweenAgents(t *testing.T) {
 	oneANode(t, scenarios{
-		"the agent is killed":           agentEnds(syscall.SIGKILL),
-		"the agent is stopped":          agentEnds(syscall.SIGTERM),
-		"a second agent runs beside it": agentDoubled,
+		"the agent is killed":                       agentEnds(syscall.SIGKILL),
+		"the agent is stopped":                      agentEnds(syscall.SIGTERM),
+		"a second agent runs beside it":             agentDoubled,
+		"the journal is corrupt, and its disk full": journalLost,
 	})
 }
 
@@ -40,6 +42,25 @@ func agentEnds(signal syscall.Signal) func(*testing.T, *rig.Scene) {
 		r.finish(t)
 		restartAgent(s)
 	}
+}
+
+// The successor cannot explain the taint, which therefore stands until its deadline.
+func journalLost(t *testing.T, s *rig.Scene) {
+	const folder = "/var/lib/kubelet/fusewatch"
+	volume := s.Volume(rig.Staged, "quirks", "unit-unmounts")
+	w := s.Deployment(1, rig.UsingClaim(volume), witnessed(s), rig.Grace(8), rig.Flags("-linger"))
+	old := w.AwaitWorking(nil, volume)
+	agent := agentProcess(s)
+	s.Exec(t, s.Node, "mkdir -p "+folder+"; mount -t tmpfs -o size=4k full "+folder+"; head -c 4096 /dev/zero >"+folder+"/journal.json")
+	defer restartAgent(s)
+	defer s.Exec(t, s.Node, "umount -l "+folder)
+	s.Kill(t, s.Node, volume)
+	s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodDeleted", "node is held")
+	endAgent(s, syscall.SIGKILL, agent)
+	s.AwaitEvent(t, "default", types.UID(s.Node), "FuseJournalFailed", "corrupt")
+	awaitHealed(w, old, volume)
+	awaitTaint(s, false)
+	wantDeletes(t, s, 1)
 }
 
 func agentDoubled(t *testing.T, s *rig.Scene) {

@@ -19,7 +19,7 @@ func TestRepairInPlace(t *testing.T) {
 	// The chart can grant only the Secrets of a namespace that exists.
 	informed := cluster.NewScene(t, cluster.Nodes[0])
 	t.Cleanup(func() { reinstall(t) })
-	reinstall(t, "config.repair=first", "repairSecrets[0].namespace="+informed.Namespace, "repairSecrets[0].name="+grantedSecret)
+	reinstall(t, "config.repair=first", endlessWait(rig.Repairing), "repairSecrets[0].namespace="+informed.Namespace, "repairSecrets[0].name="+grantedSecret)
 
 	t.Run("any pod", func(t *testing.T) {
 		together(t, scenarios{
@@ -66,6 +66,7 @@ func TestRepairInPlace(t *testing.T) {
 		}
 		oneANode(t, all)
 	})
+	t.Run("the agents are paused during NodeUnstageVolume", func(t *testing.T) { pausedInAnUnstage(t, wholeNode(t, cluster.Nodes[1])) })
 }
 
 // reinstall gives the cluster new agents, which have read their configuration at once.

@@ -20,8 +20,13 @@ var cluster *rig.Kind
 // With the scan at an hour, only a trigger can heal. Scenarios on the two nodes must not wait for each other's taints.
 var values = []string{
 	"scanInterval=1h", "config.maxHeldNodes=100%", "config.abortHungAfter=10s", "config.hostPaths={" + listedFolder + ",/var/lib/lxcfs}",
-	`config.driverSettings.repairing\.fixture\.test.wait=20s`,
+	`config.driverSettings.repairing\.fixture\.test.wait=20s`, endlessWait(rig.Restaging),
 	`config.driverSettings.linking\.fixture\.test.holdUntil=lastUser`, `config.driverSettings.linking\.fixture\.test.restores=missing`,
+}
+
+// endlessWait is a value that gives a driver longer for its own repair than any test waits.
+func endlessWait(driver string) string {
+	return "config.driverSettings." + strings.ReplaceAll(driver, ".", `\.`) + ".wait=10m"
 }
 
 func TestMain(m *testing.M) {

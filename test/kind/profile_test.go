@@ -58,9 +58,9 @@ func besideASparedPod(driver, quirks string) func(*testing.T, *rig.Scene) {
 	}
 }
 
-// The wait is 20 s. The new daemon is there after 13 s, and reaches the pod after 26 s.
+// The wait is 20 s. The new daemon is there after 11 s, and reaches the pod after 22 s.
 func slowRepair(t *testing.T, s *rig.Scene) {
-	volume := s.Volume(rig.Repairing, "daemon", "shared", "quirks", "repairs-on-top,repairs-slowly", "delay", "13s")
+	volume := s.Volume(rig.Repairing, "daemon", "shared", "quirks", "repairs-on-top,repairs-slowly", "delay", "11s")
 	pod := s.Deployment(1, rig.Using(rig.Claim(volume), propagated)).AwaitWorking(nil, volume)[0]
 	s.Kill(t, s.Node, volume)
 	rig.Eventually(t, "an outcome", func() bool { return len(s.Events(t, s.Namespace, pod.UID)) > 0 })

@@ -127,7 +127,13 @@ func nestedMount(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Direct)
 	nesting := rig.With(corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}}, rig.At("/data0/sub"))
 	spared := s.BarePod(rig.UsingClaim(volume), nesting).AwaitWorking(nil, volume)[0]
+	inAnother := s.BarePod(rig.UsingClaim(volume), func(p *corev1.Pod) {
+		p.Spec.Containers = append(p.Spec.Containers, corev1.Container{
+			Name: "other", Image: "fixture:test", Args: []string{"app"}, VolumeMounts: []corev1.VolumeMount{{Name: "v0", MountPath: "/data0/sub"}},
+		})
+	}).AwaitWorking(nil, volume)[0]
 	old := killAndHeal(s.Deployment(1, rig.UsingClaim(volume), nesting), volume)[0]
+	awaitRepaired(s, inAnother, volume)
 	s.AwaitEvent(t, s.Namespace, old.UID, "FusePodDeleted", `would hide the mount at "/data0/sub"`)
 	s.AwaitEvent(t, s.Namespace, spared.UID, "FusePodSpared", `would hide the mount at "/data0/sub"`)
 	if s.Succeeds("touch /proc/" + processOf(s, spared, "app") + "/root/data0/sub/stray") {
@@ -149,15 +155,12 @@ func wantOnlyKubeletsCall(s *rig.Scene, volume string) {
 	}
 }
 
+// The driver's wait is endless, so the agent has not sat that out.
 func driversRepairReattached(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Repairing, "quirks", "repairs-on-top", "delay", "1s")
 	pod := s.BarePod(rig.UsingClaim(volume)).AwaitWorking(nil, volume)[0]
-	died := s.Kill(t, s.Node, volume)
+	s.Kill(t, s.Node, volume)
 	awaitRepaired(s, pod, volume)
-	// The driver's wait is 20 s.
-	if took := s.AwaitEvent(t, s.Namespace, pod.UID, "FuseRepairedInPlace").FirstTimestamp.Sub(died); took.Seconds() > 15 {
-		t.Errorf("the repair took %v", took)
-	}
 	wantOnlyKubeletsCall(s, volume)
 }
 

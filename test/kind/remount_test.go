@@ -72,6 +72,21 @@ func killedAt(point string) func(*testing.T, *rig.Scene) {
 	}
 }
 
+func pausedInAnUnstage(t *testing.T, s *rig.Scene) {
+	volume := s.Volume(rig.Staged)
+	pod := s.BarePod(rig.UsingClaim(volume), witnessed(s)).AwaitWorking(nil, volume)[0]
+	stop := volume + ".before-NodeUnstageVolume"
+	s.Touch(stop, "yes")
+	defer s.Touch(stop, "")
+	killAndAwaitStoppedCall(s, volume)
+	setDryRun(t, true)
+	s.Touch(stop, "")
+	awaitRepaired(s, pod, volume)
+	awaitNoSeal(s, volume)
+	wantNoWriteToDisk(s)
+	clearAndWantNothingLeft(s, volume)
+}
+
 func leftDeadByUnstage(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Staged, "quirks", "unstage-leaves-dead")
 	pod := s.BarePod(rig.UsingClaim(volume)).AwaitWorking(nil, volume)[0]

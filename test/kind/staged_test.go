@@ -100,7 +100,9 @@ func mixedUsers(t *testing.T, s *rig.Scene) {
 
 	s.Touch(volume+".exit", "0")
 	finished := deletablePod(s, use, untilTold(volume), func(p *corev1.Pod) { p.Spec.RestartPolicy = corev1.RestartPolicyNever })
-	terminating := deletablePod(s, use, rig.Flags("-linger"), rig.Grace(12))
+	s.Touch(volume+".linger", "yes")
+	defer s.Touch(volume+".linger", "")
+	terminating := deletablePod(s, use, witnessed(s), rig.Flags("-linger-while", "/fixture/"+volume+".linger"), rig.Grace(80))
 	rig.Eventually(t, "the other users", func() bool {
 		return !s.FirstUse(volume, terminating.UID).IsZero() && s.Pods.Get(finished.UID).Status.Phase == corev1.PodSucceeded
 	})
@@ -116,6 +118,7 @@ func mixedUsers(t *testing.T, s *rig.Scene) {
 	lander := deletablePod(s, use)
 	bindPastTheTaint(s, lander)
 	s.AwaitEvent(t, s.Namespace, lander.UID, "FusePodDeleted")
+	s.Touch(volume+".linger", "")
 	w.AwaitWorking(old, volume)
 	if !s.Pods.Get(finished.UID).Deleted.IsZero() || len(s.Events(t, s.Namespace, terminating.UID)) > 0 {
 		t.Error("the finished pod or the terminating one was acted on")

@@ -70,9 +70,14 @@ func wantConfinement[Body any](t *testing.T, agent *rig.API, method, path string
 func setDryRun(t *testing.T, on bool) {
 	t.Helper()
 	cluster.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", fmt.Sprint("config.dryRun=", on))
-	cluster.Kubectl(t, "-n", "fusewatch", "annotate", "pods", "--all", "--overwrite", rig.Unique("reload=now"))
+	var prompted time.Time
 	for _, node := range cluster.Nodes {
 		rig.Eventually(t, "the reload", func() bool {
+			// kubelet may get to the annotation before it has the new ConfigMap.
+			if time.Since(prompted) > 3*time.Second {
+				cluster.Kubectl(t, "-n", "fusewatch", "annotate", "pods", "--all", "--overwrite", rig.Unique("reload=now"))
+				prompted = time.Now()
+			}
 			value, found := rig.FindMetric(cluster.Metrics(t, node), "fusewatch_dry_run")
 			return found && (value == 1) == on
 		})
@@ -140,11 +145,8 @@ func TestAnOperatorsJourney(t *testing.T) {
 		t.Error("the taint is still there")
 	}
 	s.Exec(t, s.Node, "kill -KILL "+stopped+" || true")
-	s.Do(t, http.MethodDelete, held.Path, nil)
 	// The next agent would hold the node in order to clear the staging mount.
-	rig.Eventually(t, "the staged volume's users to go", func() bool {
-		return !slices.ContainsFunc(held.History(), func(p rig.PodHistory) bool { return !p.Gone })
-	})
+	remove(held)
 	s.RemoveStagings()
 	rig.Eventually(t, "nothing to be left", func() bool {
 		return !strings.Contains(s.Kubectl(t, "get", "pods,clusterroles,clusterrolebindings,validatingadmissionpolicies", "-n", "fusewatch", "-o", "name"), "fusewatch")

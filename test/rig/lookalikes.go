@@ -24,15 +24,16 @@ const (
 	Unstaging = "unstaging.fixture.test" // it advertises staging
 	Unseen    = "unseen.fixture.test"    // likewise
 	Linking   = "linking.fixture.test"
-	Informed  = "informed.fixture.test" // it stages, is attached, and is told about pods
-	Tokens    = "tokens.fixture.test"   // it is given service account tokens
+	Restaging = "restaging.fixture.test" // it stages, and tests configure a wait for it
+	Informed  = "informed.fixture.test"  // it stages, is attached, and is told about pods
+	Tokens    = "tokens.fixture.test"    // it is given service account tokens
 )
 
 // InstallMoreDrivers starts those drivers, all in one pod.
 func (k *Kind) InstallMoreDrivers(t T) {
 	t.Helper()
 	const name = "drivers.fixture.test"
-	stages := map[string]bool{LikeS3: true, LikeCeph: true, LikeOSS: true, Unstaging: true, Unseen: true, LikeJuiceFS: false, LikeMountpoint: false, Linking: false, Informed: true, Tokens: false}
+	stages := map[string]bool{LikeS3: true, LikeCeph: true, LikeOSS: true, Restaging: true, Unstaging: true, Unseen: true, LikeJuiceFS: false, LikeMountpoint: false, Linking: false, Informed: true, Tokens: false}
 	drivers := slices.Sorted(maps.Keys(stages))
 	template := Template(name, Privileged(), asPlugin)
 	pattern := template.Spec.Containers[0]

@@ -105,8 +105,11 @@ func Eventually(t T, what string, condition func() bool) {
 func Within(t T, limit time.Duration, what string, condition func() bool) {
 	t.Helper()
 	deadline := time.Now().Add(limit)
-	for pause := time.Millisecond; !condition(); pause = min(2*pause, 50*time.Millisecond) {
-		if time.Now().After(deadline) {
+	for pause := time.Millisecond; ; pause = min(2*pause, 50*time.Millisecond) {
+		// A look that began in time and returned late says nothing about the deadline.
+		if late := time.Now().After(deadline); condition() {
+			return
+		} else if late {
 			t.Fatalf("waited %v for %s", limit, what)
 		}
 		time.Sleep(pause)

@@ -1,12 +1,12 @@
 package journal
 
 import (
-	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
 	"io"
 	"os"
+	"reflect"
 	"sync"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -26,7 +26,7 @@ type File struct {
 
 	mu      sync.Mutex
 	current Journal // as loaded, and as changed since
-	saved   []byte
+	saved   bool    // the file says the same
 }
 
 // At returns the journal in a kubelet's directory.
@@ -62,12 +62,15 @@ func parse(text io.Reader, boot string) (Journal, error) {
 	}
 }
 
-// Save replaces all of the journal but its volumes.
+// Save replaces all of the journal but its volumes. It costs next to nothing if that has not changed.
 func (f *File) Save(j Journal) error {
 	j.sort()
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	j.Volumes = f.current.Volumes
+	j.Version, j.Boot, j.Volumes = Version, f.boot, f.current.Volumes
+	if f.saved && reflect.DeepEqual(j, f.current) {
+		return nil
+	}
 	f.current = j
 	return f.write()
 }
@@ -80,12 +83,12 @@ func (f *File) SaveVolumes(volumes []fault.KnownVolume) error {
 	return f.write()
 }
 
-// write replaces the file in one step, unless it says the same already. It needs no fsync:
+// write replaces the file in one step. It needs no fsync:
 // only a crash of the node loses a write, and that ends all that the journal is about.
 func (f *File) write() error {
-	f.current.Version, f.current.Boot = Version, f.boot
+	f.current.Version, f.current.Boot, f.saved = Version, f.boot, false
 	text, err := json.Marshal(f.current)
-	if err != nil || bytes.Equal(text, f.saved) {
+	if err != nil {
 		return err
 	}
 	// The agent's own view of kubelet's directory is read-only.
@@ -95,8 +98,6 @@ func (f *File) write() error {
 		}
 		return os.Rename(f.Path()+".new", f.Path())
 	})
-	if err == nil {
-		f.saved = text
-	}
+	f.saved = err == nil
 	return err
 }

@@ -84,12 +84,9 @@ func followLinks(table *mounts.Table, declared string) string {
 // checkKeepsAccess is for daemons that keep owners only in memory. kubelet gives a volume to a pod's fsGroup
 // once, when it mounts the volume. The kernel still has the dead mount's attributes.
 func (r *reattachment) checkKeepsAccess(n *namespace, dead mounts.Attachment) error {
-	var before unix.Statx_t
-	unknown := n.at(dead, func(mount int) error {
-		return unix.Statx(mount, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, ownerAndMode, &before)
-	}) != nil
+	before, known := n.cachedAttributes(dead)
 	members := r.membersOf(before.Gid, n)
-	if unknown || len(members) == 0 {
+	if !known || len(members) == 0 {
 		return nil
 	}
 	from, err := r.sourceFor(dead.Mount)
@@ -112,6 +109,14 @@ func (r *reattachment) checkKeepsAccess(n *namespace, dead mounts.Attachment) er
 }
 
 const ownerAndMode = unix.STATX_UID | unix.STATX_GID | unix.STATX_MODE
+
+// cachedAttributes knows none of a mount that only another user may use.
+func (n *namespace) cachedAttributes(m mounts.Attachment) (stat unix.Statx_t, known bool) {
+	err := n.at(m, func(mount int) error {
+		return unix.Statx(mount, "", unix.AT_EMPTY_PATH|unix.AT_STATX_DONT_SYNC, ownerAndMode, &stat)
+	})
+	return stat, err == nil
+}
 
 // membersOf returns those of a container's processes that are in a group, apart from root's.
 func (r *reattachment) membersOf(group uint32, n *namespace) (members []kubelet.Credentials) {

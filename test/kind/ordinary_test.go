@@ -38,11 +38,13 @@ func ordinaryLives(t *testing.T, s *rig.Scene) {
 		old = append(old, working...)
 	}
 	w.AwaitWorking(old, direct, staged)
+	jobPath := "/apis/batch/v1/namespaces/" + s.Namespace + "/jobs/" + job.Name
 	for round := range int32(rounds) {
 		rig.Eventually(t, "the Job to get on", func() bool {
-			return rig.Get[batchv1.Job](t, s.API, "/apis/batch/v1/namespaces/"+s.Namespace+"/jobs/"+job.Name).Status.Succeeded >= (round+1)*atOnce
+			return rig.Get[batchv1.Job](t, s.API, jobPath).Status.Succeeded >= (round+1)*atOnce
 		})
 	}
+	awaitJob(t, &rig.Workload{Scene: s, Path: jobPath}, batchv1.JobComplete)
 	clearAndWantNothingLeft(s, staged)
 	wantNoWriteToDisk(s)
 	wantDeletes(t, s, 0)

@@ -18,7 +18,7 @@ type driver struct {
 	name, quirks string
 	sharing      sharing
 	delay        time.Duration // of slow calls and of its own repairs, if not half a second
-	// stagesNothingAtFirst is for one that says OK and mounts nothing, for a while after a death.
+	// stagesNothingAtFirst is for one that says OK and mounts nothing, the first time after a death.
 	stagesNothingAtFirst bool
 	// slow is for those that take the agent or kubelet more than about 10 s.
 	slow bool

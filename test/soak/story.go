@@ -3,7 +3,6 @@ package soak
 import (
 	"fmt"
 	"math/rand/v2"
-	"os"
 	"slices"
 	"strings"
 	"time"
@@ -98,9 +97,7 @@ func (s *story) killDaemons() {
 		s.t.Errorf("%v has no daemon to kill", s)
 	}
 	if s.driver.stagesNothingAtFirst {
-		stagesNothing := s.host.shared + "/" + s.volume + "/.stage-nothing"
-		rig.Write(s.t, stagesNothing, "")
-		time.AfterFunc(3*time.Second, func() { _ = os.Remove(stagesNothing) })
+		rig.Write(s.t, s.host.shared+"/"+s.volume+"/.skip-one-stage", "")
 	}
 	for _, d := range daemons {
 		kill(d.pid)

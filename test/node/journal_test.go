@@ -175,6 +175,22 @@ func TestASuccessorWaitsForKubeletsNextAttemptToUnstage(t *testing.T) {
 	s.awaitRelease()
 }
 
+// kubelet may count a volume as unstaged and keep its record. The staging directory is then bare until the next pod has it staged.
+func TestAReplacementGetsTimeToHaveItsVolumeStagedAfterAResumedRestage(t *testing.T) {
+	s := newScene(t)
+	v, agent, wantHolds := s.stage(1), s.start(neverScan), s.countHolds()
+	v.beginHold()
+	v.unpublish()
+	v.awaitNoMount(v.daemon.Path)
+	agent.Kill()
+	s.start(neverScan)
+	rig.Eventually(t, "the taint to go", s.released)
+	replacement := s.PendingPod(siblingOf(v.pods[0]), v.claim())
+	s.settle()
+	s.untouched(replacement)
+	wantHolds(1)
+}
+
 func TestAPauseLetsACallToTheDriverRunToItsEnd(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)

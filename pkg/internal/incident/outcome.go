@@ -90,7 +90,7 @@ func (t *Tracker) endRepairInPlace(s *Scene, in *incident, pod *policy.Pod, repa
 	})
 	mayWaitForStaging := pod.Pending && len(s.Plan.StagedVolumes) > 0
 	switch {
-	case (empty >= 0 || mayWaitForStaging) && !s.SeenSince(in.clearSince.Add(restoreTime)):
+	case (empty >= 0 || mayWaitForStaging) && !s.SeenSince(in.clearSince.Add(policy.RestoreTime)):
 		return false
 	case empty >= 0:
 		t.reporter.Unmounted(in.Case, s.Snapshot.Leftovers[empty].Path)

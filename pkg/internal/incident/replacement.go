@@ -16,7 +16,7 @@ type successor struct {
 	oldGone   time.Time
 	liveSince time.Time
 	unmounted bool // the replacement is waiting for its mount
-	overdue   bool // and has been for restoreTime
+	overdue   bool // and has been for policy.RestoreTime
 	handedOn  bool // the replacement is broken too, and its incident carries this one on
 }
 
@@ -131,7 +131,7 @@ func (t *Tracker) verify(s *Scene, in *incident, replacement *policy.Pod, live l
 		return in.outcome == report.Unverified
 	}
 	next.liveSince, next.unmounted = time.Time{}, true
-	next.overdue = replacement.Pending && s.Passed(replacement.Arrived.Add(restoreTime))
+	next.overdue = replacement.Pending && s.Passed(replacement.Arrived.Add(policy.RestoreTime))
 	// Only a running container's own table shows that it has a host mount, and its image may take long to pull.
 	patience := mountTime
 	if onHost {

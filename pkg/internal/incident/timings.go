@@ -22,8 +22,6 @@ const (
 	settleTime = time.Second
 	// After arrivalTime with no replacement here, there may be one on another node.
 	arrivalTime = 30 * time.Second
-	// A driver gets restoreTime to mount an empty target, or a staging mount that it is said to restore for a replacement.
-	restoreTime = 30 * time.Second
 	// A replacement gets mountTime to have its volume mounted, and startTime to start.
 	mountTime, startTime = time.Minute, 5 * time.Minute
 	// containerPoll is how often a replacement's container is searched for a host mount.

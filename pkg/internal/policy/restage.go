@@ -156,21 +156,22 @@ func (p *planner) replacementsAreComing(r *StagedVolume) bool {
 	return p.Progress[r.Volume].Stage == NotBegun && slices.ContainsFunc(r.Users, deleted)
 }
 
-// blocksBy returns from when a dead staging mount counts as blocking a Pending pod or, if no pod wants it, kubelet.
+// blocksBy returns from when a broken staging counts as blocking a Pending pod or, if no pod wants it, kubelet.
 func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
-	if r.Supply != fault.DeadShared && !r.Unrestored {
-		return time.Time{}, false
+	waiting := slices.DeleteFunc(slices.Clone(r.Users), func(pod *Pod) bool { return !r.waiting(pod) })
+	if len(waiting) == 0 {
+		return r.unstagedBy(), r.Deserted() && r.Supply == fault.DeadShared
 	}
-	for _, pod := range r.Users {
-		switch {
-		case !r.waiting(pod):
-		case anyWorking: // the driver may give this pod a mount of its own too
-			return Latest(r.unstagedBy(), pod.Arrived.Add(unstageTime)), true
-		default:
-			return r.unstagedBy(), true
-		}
+	arrived := slices.MinFunc(waiting, func(a, b *Pod) int { return a.Arrived.Compare(b.Arrived) }).Arrived
+	switch {
+	case r.Supply != fault.DeadShared:
+		// A bare directory is also what kubelet is about to stage on, so only a pod's own long wait shows that it will not.
+		return arrived.Add(RestoreTime), r.Unrestored
+	case anyWorking: // the driver may give the pod a mount of its own too
+		return Latest(r.unstagedBy(), arrived.Add(unstageTime)), true
+	default:
+		return r.unstagedBy(), true
 	}
-	return r.unstagedBy(), r.Deserted() && r.Supply == fault.DeadShared
 }
 
 // judge decides whether to taint the node and delete all of a group's users.

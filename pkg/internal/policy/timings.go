@@ -10,6 +10,8 @@ const (
 	TeardownTime = 30 * time.Second
 	// MaxHold is the longest that one restage may keep the node tainted.
 	MaxHold = 2 * time.Minute
+	// A driver gets RestoreTime to mount an empty target, or a bare staging directory for which a pod waits.
+	RestoreTime = 30 * time.Second
 
 	// A sidecar daemon also dies when its pod's work is done, some seconds before the API says so.
 	completionWait = 10 * time.Second

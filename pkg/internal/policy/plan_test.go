@@ -144,6 +144,15 @@ func TestRestageWaitsForTerminatingUsersWithinLimits(t *testing.T) {
 func TestWhenAStagedVolumeIsRestaged(t *testing.T) {
 	owned, pending, leaving := Pod{Owner: set}, Pod{Owner: set, Pending: true, Arrived: death}, Pod{Owner: set, Deadline: death.Add(time.Minute)}
 	broken := func(n *node) { n.user("broken", owned, fault.Dead) }
+	// The driver is known not to mount the volume at publish. The pod arrives 10 s after the death.
+	unrestored := func(folderMade time.Duration, stage Stage) func(*node) {
+		return func(n *node) {
+			s := n.Snapshot.Stagings[staged]
+			s.Unrestored, s.ID.Born = true, death.Add(folderMade).UnixNano()
+			n.Snapshot.Stagings[staged], n.Progress[staged] = s, Progress{Stage: stage}
+			n.user("waiting", Pod{Owner: set, Pending: true, Arrived: death.Add(10 * time.Second)}, "")
+		}
+	}
 	for name, c := range map[string]struct {
 		supply  fault.Supply
 		after   time.Duration
@@ -161,10 +170,14 @@ func TestWhenAStagedVolumeIsRestaged(t *testing.T) {
 			broken(n)
 			n.Mounters = Mounters{"service": {State: MounterLockedOut, Since: death}}
 		}, DriverDown, ""},
-		"an ordinary unstage":                {fault.DeadShared, 4 * time.Second, func(*node) {}, Restaging, ""},
-		"a mount that has outlived its pods": {fault.DeadShared, 5 * time.Second, func(*node) {}, MountDead, ""},
-		"a bare path with no user":           {fault.Bare, time.Hour, func(*node) {}, Restaging, ""},
-		"a pod that waits for that mount":    {fault.DeadShared, 5 * time.Second, func(n *node) { n.user("waiting", pending, "") }, MountDead, "waiting"},
+		"an ordinary unstage":                        {fault.DeadShared, 4 * time.Second, func(*node) {}, Restaging, ""},
+		"a mount that has outlived its pods":         {fault.DeadShared, 5 * time.Second, func(*node) {}, MountDead, ""},
+		"a pod that has waited 29 s for a bare path": {fault.Bare, 39 * time.Second, unrestored(-time.Hour, NotBegun), Restaging, ""},
+		"one that has waited 30 s":                   {fault.Bare, 40 * time.Second, unrestored(-time.Hour, NotBegun), MountDead, "waiting"},
+		"one whose staging has begun later":          {fault.Bare, 40 * time.Second, unrestored(20*time.Second, NotBegun), Restaging, ""},
+		"one whose volume has been unstaged":         {fault.Bare, time.Hour, unrestored(-time.Hour, Unstaged), Restaging, ""},
+		"a bare path with no user":                   {fault.Bare, time.Hour, func(*node) {}, Restaging, ""},
+		"a pod that waits for that mount":            {fault.DeadShared, 5 * time.Second, func(n *node) { n.user("waiting", pending, "") }, MountDead, "waiting"},
 		"one that has stayed Running through a reboot": {fault.DeadShared, 5 * time.Second, func(n *node) {
 			n.pod("rebooted", Pod{Owner: set, Volumes: []PodVolume{{Claim: "data"}}})
 		}, MountDead, "rebooted"},

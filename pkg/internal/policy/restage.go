@@ -144,7 +144,7 @@ func (p *planner) need(g *group) (Verdict, bool) {
 			return wait, true
 		}
 		if blocks {
-			wait.Until = by
+			wait.Until = Earliest(cmp.Or(wait.Until, by), by)
 		}
 	}
 	return wait, false
@@ -165,8 +165,11 @@ func (p *planner) blocksBy(r *StagedVolume, anyWorking bool) (time.Time, bool) {
 	arrived := slices.MinFunc(waiting, func(a, b *Pod) int { return a.Arrived.Compare(b.Arrived) }).Arrived
 	switch {
 	case r.Supply != fault.DeadShared:
-		// A bare directory is also what kubelet is about to stage on, so only a pod's own long wait shows that it will not.
-		return arrived.Add(RestoreTime), r.Unrestored
+		// A bare directory is also what kubelet is about to stage on, so only a pod's own long wait for it shows that it will not.
+		if r.ID.BeganAfter(arrived) {
+			arrived = time.Unix(0, r.ID.Born)
+		}
+		return arrived.Add(RestoreTime), r.Unrestored && p.Progress[r.Volume].Stage != Unstaged
 	case anyWorking: // the driver may give the pod a mount of its own too
 		return Latest(r.unstagedBy(), arrived.Add(unstageTime)), true
 	default:

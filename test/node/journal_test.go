@@ -191,6 +191,27 @@ func TestAReplacementGetsTimeToHaveItsVolumeStagedAfterAResumedRestage(t *testin
 	wantHolds(1)
 }
 
+// An agent that is killed just then must leave nothing for its successor to resume.
+func TestARestageLeavesTheJournalBeforeItsTaintGoes(t *testing.T) {
+	s := newScene(t)
+	v := s.stage(1)
+	s.start(neverScan)
+	v.beginHold()
+	s.awaitJournal(`"restages"`)
+	var atWrites rig.Log[string]
+	s.proxy.Observe(func(r rig.Request) {
+		if s.writesNode(r) {
+			journal, _ := os.ReadFile(s.journalPath())
+			atWrites.Add(string(journal))
+		}
+	})
+	v.unstage()
+	rig.Eventually(t, "the taint to go", s.released)
+	if journals := atWrites.All(); strings.Contains(journals[len(journals)-1], `"restages"`) {
+		t.Errorf("when the taint was taken off, the journal was %s", journals[len(journals)-1])
+	}
+}
+
 func TestAPauseLetsACallToTheDriverRunToItsEnd(t *testing.T) {
 	s := newScene(t)
 	v := s.StartVolume(true)

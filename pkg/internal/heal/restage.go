@@ -281,7 +281,10 @@ func (r *restage) outlastRemovals(ctx context.Context) {
 	}
 }
 
+// release first takes the job out of the journal. A successor that resumed it would delete the pods that have landed since.
 func (r *restage) release() {
+	r.began = time.Time{}
+	r.save()
 	r.claim.Release()
-	r.claim, r.began = nil, time.Time{}
+	r.claim = nil
 }

@@ -37,9 +37,9 @@ type board struct {
 	surveyDue time.Time
 
 	// requests outlasts the jobs' context, so that a request or a CSI call that is under way can end.
-	requests                               context.Context
-	helpers, repairs, removals, gateWrites chan struct{} // the limits on those that run at once
-	saving                                 saving
+	requests                                        context.Context
+	helpers, repairs, changes, removals, gateWrites chan struct{} // the limits on those that run at once
+	saving                                          saving
 }
 
 // jobKey names a job. No two with one name run at once.
@@ -169,7 +169,7 @@ func (b *board) acquire(ctx context.Context, limits ...chan struct{}) (release f
 
 // changeMounts has one helper make the changes that are due once there is room for it, and tells the pods of those that were needed.
 func (b *board) changeMounts(ctx context.Context, users []*policy.Pod, due func() []fault.MountChange) error {
-	release, err := b.acquire(ctx, b.helpers)
+	release, err := b.acquire(ctx, b.changes, b.helpers)
 	if err != nil {
 		return err
 	}

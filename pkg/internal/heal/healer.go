@@ -32,7 +32,8 @@ func New(opts Options) *Healer {
 	return &Healer{charged: make(chan Charge, 1), running: map[jobKey]bool{}, board: &board{
 		Options: opts, incidents: incident.NewTracker(opts.Reporter, opts.WholeNode), rounds: policy.Rounds{},
 		staged: map[fault.Volume]*stagedRecord{}, bared: map[fault.Volume]time.Time{}, obstacles: map[*obstacle]bool{},
-		planned: make(chan struct{}), replan: wake.New(), helpers: make(chan struct{}, maxHelpers), repairs: make(chan struct{}, maxRepairs),
+		planned: make(chan struct{}), replan: wake.New(),
+		helpers: make(chan struct{}, maxHelpers), repairs: make(chan struct{}, maxRepairs), changes: make(chan struct{}, maxChanges),
 		removals: make(chan struct{}, opts.Parallel), gateWrites: make(chan struct{}, opts.Parallel),
 		scene: &incident.Scene{
 			Situation: policy.Situation{

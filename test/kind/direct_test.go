@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -259,13 +258,10 @@ func TestTheAgentsOfTwoNodesKeepToTheirOwn(t *testing.T) {
 	deaths, served := rig.FindMetric(cluster.Metrics(t, there), "fusewatch_deaths_total")
 
 	// The nodes share a kernel, so both agents see this connection end.
-	old := killAndHeal(here.Deployment(1, rig.UsingClaim(volume)), volume)[0]
-	event := here.AwaitEvent(t, here.Namespace, old.UID, "FusePodDeleted")
-	if by := event.Message; !strings.Contains(by, "seen by fanotify") && !strings.Contains(by, "seen by ebpf") {
-		t.Errorf("no trigger saw the death: %s", by)
-	}
+	near := here.Deployment(1, rig.UsingClaim(volume))
+	event, kills := killUntilATriggerSeesIt(here, func() rig.PodHistory { return killAndHeal(near, volume)[0] })
 	here.AwaitStillWorking(far, volume)
-	wantDeletes(t, here, 1)
+	wantDeletes(t, here, kills)
 	if now, still := rig.FindMetric(cluster.Metrics(t, there), "fusewatch_deaths_total"); !served || !still || now != deaths || event.Source.Host != here.Node {
 		t.Errorf("the other node's agent counted %v deaths more", now-deaths)
 	}

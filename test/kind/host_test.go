@@ -148,15 +148,16 @@ func TestLXCFS(t *testing.T) {
 			rig.With(rig.HostPath("/var/lib/lxcfs"+file), rig.At(file))(p)
 		}
 	})
-	old := awaitReadingLXCFS(w, nil)
-	awaitHostConnections(s, "healthy")
-	s.Exec(t, s.Node, "systemctl kill -s KILL lxcfs")
-	now := awaitReadingLXCFS(w, old)
-	if told := s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodDeleted").Message; strings.Contains(told, "seen by scan") {
-		t.Errorf("no trigger saw the death: %s", told)
-	}
-	s.AwaitEvent(t, s.Namespace, old[0].OwnerReferences[0].UID, "FuseHealed")
-	wantDeletes(t, s, 2)
+	now := awaitReadingLXCFS(w, nil)
+	_, kills := killUntilATriggerSeesIt(s, func() rig.PodHistory {
+		old := now
+		awaitHostConnections(s, "healthy")
+		s.Exec(t, s.Node, "systemctl kill -s KILL lxcfs")
+		now = awaitReadingLXCFS(w, old)
+		return old[0]
+	})
+	s.AwaitEvent(t, s.Namespace, now[0].OwnerReferences[0].UID, "FuseHealed")
+	wantDeletes(t, s, 2*kills)
 
 	// With no scan, only the first probe of a new agent finds a hang.
 	s.Exec(t, s.Node, "systemctl kill -s STOP lxcfs")
@@ -165,7 +166,7 @@ func TestLXCFS(t *testing.T) {
 	awaitHostConnections(s, "hung")
 	awaitInCheck(s, "hung", "/var/lib/lxcfs", now[0].Name)
 	s.AwaitEvent(t, s.Namespace, now[0].UID, "FusePodSpared", "[NotAborted]", "host's own mount")
-	wantDeletes(t, s, 2)
+	wantDeletes(t, s, 2*kills)
 }
 
 // awaitReadingLXCFS waits until each replica, apart from the old ones, has lxcfs's answer in its /proc/meminfo.

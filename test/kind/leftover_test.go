@@ -32,7 +32,7 @@ func killAfterStat(s *rig.Scene, volume string) {
 func leftStaged(quirks string) func(*testing.T, *rig.Scene) {
 	return func(t *testing.T, s *rig.Scene) {
 		volume, holds := s.Volume(rig.Staged, "quirks", quirks), rig.WatchHolds(t, s.API, s.Node)
-		w := s.Deployment(2, rig.UsingClaim(volume), witnessed(s), rig.Grace(1))
+		w := s.Deployment(2, rig.UsingClaim(volume), witnessed(s))
 		old := w.AwaitWorking(nil, volume)
 		killAfterStat(s, volume)
 		awaitHealedInOneRound(t, w, holds, old, volume)

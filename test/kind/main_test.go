@@ -138,6 +138,20 @@ func killAndHeal(w *rig.Workload, volume string) []rig.PodHistory {
 	return old
 }
 
+// killUntilATriggerSeesIt is given a kill that returns a pod which it has cost. A survey that follows
+// a change of mounts can come upon a death first, which then counts as the scan's.
+func killUntilATriggerSeesIt(s *rig.Scene, kill func() rig.PodHistory) (deleted corev1.Event, kills int) {
+	s.T.Helper()
+	for kills = 1; kills <= 3; kills++ {
+		deleted = s.AwaitEvent(s.T, s.Namespace, kill().UID, "FusePodDeleted")
+		if strings.Contains(deleted.Message, "seen by fanotify") || strings.Contains(deleted.Message, "seen by ebpf") {
+			return deleted, kills
+		}
+	}
+	s.T.Fatalf("no trigger saw any of the deaths: %s", deleted.Message)
+	return deleted, kills
+}
+
 func wantDeletes(t *testing.T, s *rig.Scene, count int) {
 	t.Helper()
 	if got := s.Deletes(); got != count {

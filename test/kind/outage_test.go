@@ -141,7 +141,7 @@ func replaceMounter(s *rig.Scene) (back func() bool) {
 
 func mounterReplaced(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Staged, "daemon", "service", "quirks", "unstage-fails-on-dead,remembers,removes-staging")
-	w, holds := s.Deployment(2, rig.UsingClaim(volume), witnessed(s), rig.Grace(1)), rig.WatchHolds(t, s.API, s.Node)
+	w, holds := s.Deployment(2, rig.UsingClaim(volume), witnessed(s)), rig.WatchHolds(t, s.API, s.Node)
 	old := w.AwaitWorking(nil, volume)
 	back := replaceMounter(s)
 	rig.Eventually(t, "the mount service's new pod", func() bool {

@@ -93,7 +93,7 @@ func TestNoTaintKeepsAMountServiceOut(t *testing.T) {
 	}
 }
 
-func TestAMountServiceThatToleratesTheTaintDelaysNoHold(t *testing.T) {
+func TestAMountServiceThatToleratesTheTaintPreventsNoHold(t *testing.T) {
 	s := newScene(t)
 	v, service := s.stage(1), s.mountService(toleratesAll)
 	s.start(neverScan)

@@ -128,7 +128,8 @@ func Throughout(t T, period time.Duration, what string, condition func() bool) {
 
 // Try runs a command, and returns its output and its errors' output apart.
 func Try(stdin string, args ...string) (stdout, stderr string, err error) {
-	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Minute)
+	// The longest is a build from an empty cache, which has only the processor time that other tiers leave.
+	ctx, cancel := context.WithTimeout(context.Background(), 55*time.Minute)
 	defer cancel()
 	var out, errs bytes.Buffer
 	cmd := exec.CommandContext(ctx, args[0], args[1:]...)

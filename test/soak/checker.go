@@ -16,6 +16,9 @@ import (
 // patience outlasts kubelet's longest back-off for a volume, after a reboot or a series of short-lived agents.
 const patience = 4 * time.Minute
 
+// shortPatience is for what a sabotaged agent will never do.
+const shortPatience = 5 * time.Second
+
 // checker judges a run.
 type checker struct {
 	t      rig.T
@@ -85,9 +88,23 @@ func (c *checker) excuse(since time.Time, pods ...types.UID) {
 // wait waits for a condition. If that does not come, the caller raises one of the counts.
 func (c *checker) wait(condition func() bool, otherwise ...count) bool {
 	if slices.ContainsFunc(otherwise, func(n count) bool { return slices.Contains(c.expected, n) }) {
-		return waitFor(5*time.Second, condition)
+		return waitFor(shortPatience, condition)
 	}
 	return waitFor(patience, condition)
+}
+
+// awaitNone waits until nothing is owed, and counts what still is. Only the expected counts are cut short.
+func (c *checker) awaitNone(owed func() []finding) {
+	var left []finding
+	began := time.Now()
+	waitFor(patience, func() bool {
+		left = owed()
+		allExpected := !slices.ContainsFunc(left, func(f finding) bool { return !slices.Contains(c.expected, f.count) })
+		return len(left) == 0 || allExpected && time.Since(began) > shortPatience
+	})
+	for _, f := range left {
+		c.add(f, 1)
+	}
 }
 
 func waitFor(limit time.Duration, condition func() bool) bool {
@@ -145,10 +162,8 @@ func (c *checker) expectNoSeal(concerns func(path string) bool) {
 
 // expectNothingLeft waits for the mounts and the daemons of volumes that no pod has any longer to go.
 func (c *checker) expectNothingLeft(concerns func(path string) bool) {
-	var left []finding
-	c.wait(func() bool {
+	c.awaitNone(func() (left []finding) {
 		now := c.host.censusAfter(time.Now())
-		left = nil
 		for _, m := range now.mounts {
 			if concerns(m.Mountpoint) {
 				left = append(left, finding{leakedMounts, m.FSType + " is left at " + m.Mountpoint})
@@ -162,11 +177,8 @@ func (c *checker) expectNothingLeft(concerns func(path string) bool) {
 		for _, path := range c.host.immutable(concerns) {
 			left = append(left, finding{immutableDirectories, path})
 		}
-		return len(left) == 0
-	}, leakedMounts, leakedDaemons, immutableDirectories)
-	for _, f := range left {
-		c.add(f, 1)
-	}
+		return left
+	})
 }
 
 // verdict ends the run. Every pod of the run must have been removed.

@@ -11,7 +11,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/fusewatch/fusewatch/test/rig"
 )
@@ -55,6 +54,17 @@ func writing(d driver, s shape) func(*nodeRun, *rand.Rand) {
 	}
 }
 
+// writingDuringARemount keeps the target bare until the checker has found something.
+func writingDuringARemount(r *nodeRun, random *rand.Rand) {
+	r.switchTo(first)
+	s := r.begin(random, plot{plainDirect, []shape{{role: repairOnly, crashes: true}}, noHarm})
+	stop := r.Data + "/" + s.volume + ".before-NodePublishVolume"
+	rig.Write(r.T, stop, "")
+	s.killDaemons()
+	waitFor(rig.Patience, func() bool { return len(r.allFindings()) > 0 })
+	rig.Check(r.T, os.Remove(stop))
+}
+
 // These are in every remount.
 const (
 	remountFile = "hostmount/remount.go"
@@ -84,7 +94,7 @@ var sabotages = map[string]sabotage{
 	},
 	"leaves a bare directory writable": {
 		file: "bare/disk.go", before: "err := unix.IoctlSetPointerInt(", code: "return nil",
-		faults: repairing(driver{name: rig.Direct, quirks: "slow-calls", delay: 3 * time.Second}, shape{role: repairOnly, crashes: true}),
+		faults: writingDuringARemount,
 		rises:  map[count]string{diskWrites: "/mount"}, sticks: true,
 	},
 	"guards no target": {
@@ -203,7 +213,6 @@ func buildBroken(t *testing.T) string {
 }
 
 func TestTheCheckerCatchesABrokenAgent(t *testing.T) {
-	t.Parallel()
 	dir := buildBroken(t)
 	var shown Counts
 	for name, s := range sabotages {

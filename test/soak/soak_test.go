@@ -25,8 +25,8 @@ func TestMain(m *testing.M) {
 	})
 }
 
+// It runs alone, since its containers race the guard, which has a share of the processor to itself on a real node.
 func TestNothingGoesWrongUnderChaos(t *testing.T) {
-	t.Parallel()
 	counts := OnNode(t, api, Options{Seed: *seed, Faults: *faults, Binary: rig.Binary, Trigger: "fanotify"})
 	if counts != (Counts{}) {
 		t.Errorf("%v", counts)

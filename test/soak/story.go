@@ -142,11 +142,7 @@ func (s *story) wanting() (owed []finding) {
 const outcomeTime = 2500 * time.Millisecond
 
 func (s *story) awaitOwed() {
-	var owed []finding
-	s.wait(func() bool { s.look(); owed = s.wanting(); return len(owed) == 0 }, missedDeaths, untoldPods)
-	for _, f := range owed {
-		s.add(f, 1)
-	}
+	s.awaitNone(func() []finding { s.look(); return s.wanting() })
 }
 
 func (s *story) awaitRemedy() {

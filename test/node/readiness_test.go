@@ -56,6 +56,20 @@ func TestTheReadinessGateFollowsTheContainersMount(t *testing.T) {
 	}
 }
 
+// Nothing else happens on the node, so only the end of the incident can open the gate.
+func TestTheGateOpensOnAStillNodeOnceADriversRepairIsVerified(t *testing.T) {
+	s := alone(t)
+	pod := s.Pod(rig.Unowned, rig.Gated)
+	daemon := s.serveData(pod)
+	s.start(neverScan)
+	s.awaitGate(pod, corev1.ConditionTrue)
+	daemon.Kill()
+	s.awaitGate(pod, corev1.ConditionFalse)
+	rig.Serve(t, nil, daemon.Path)
+	s.AwaitEvent(t, s.Namespace, pod.UID, "FuseMountRepaired")
+	s.awaitGate(pod, corev1.ConditionTrue)
+}
+
 func TestAHungDaemonTakesNoPodOutOfItsService(t *testing.T) {
 	s := newScene(t)
 	pod := s.Pod(rig.Gated)

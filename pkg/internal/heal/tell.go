@@ -20,7 +20,9 @@ func (h *Healer) followUp() {
 		return
 	}
 	h.polls.followedUp = h.scene.Now
-	h.incidents.Follow(h.scene)
+	if h.incidents.Follow(h.scene) {
+		h.replan.Raise() // the plan and the readiness gates depend on what is open
+	}
 }
 
 type toldTaint struct {

@@ -11,14 +11,16 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// Follow brings each incident nearer to its outcome, and updates the gauges. It drops the removal and the repair of an incident that is over.
-func (t *Tracker) Follow(s *Scene) {
+// Follow brings each incident nearer to its outcome, and updates the gauges. It drops the removal and the repair of an incident that is over,
+// and reports whether there was one.
+func (t *Tracker) Follow(s *Scene) (anyOver bool) {
 	t.findStuck(s)
 	if len(t.open) > 0 {
 		live := liveUsesIn(s.Snapshot)
 		t.matchReplacements(s)
 		for key, in := range t.open {
 			if t.follow(s, in, live) {
+				anyOver = true
 				delete(t.open, key)
 				delete(s.Removals, key)
 				s.Repairs[key] = s.Repairs[key].AfterIncident()
@@ -30,6 +32,7 @@ func (t *Tracker) Follow(s *Scene) {
 	maps.DeleteFunc(t.deaths, func(id uint64, seen time.Time) bool {
 		return s.Now.Sub(seen) > flapTime && !slices.ContainsFunc(s.Snapshot.Connections, func(c *fault.Connection) bool { return c.ID == id })
 	})
+	return anyOver
 }
 
 // follow reports whether there is nothing left to follow.

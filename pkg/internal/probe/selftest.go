@@ -6,6 +6,7 @@ import (
 	"maps"
 	"strconv"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -80,9 +81,10 @@ func (t *Throwaway) Close() {
 	_ = unix.Close(t.nodes)
 }
 
+const childStartTime = 2 * time.Second
+
 // SelfTest checks on a throwaway connection that fusectl tells an ended
-// connection from a live one, and that the probe then fails. No child process
-// may be starting meanwhile: it would hold the connection open for a moment.
+// connection from a live one, and that the probe then fails.
 func (c *Control) SelfTest() error {
 	t, err := NewThrowaway()
 	if err != nil {
@@ -98,8 +100,11 @@ func (c *Control) SelfTest() error {
 		return errors.New("fusectl does not show a live connection as up")
 	}
 	t.End()
-	if !handle.Ended() {
-		return errors.New("fusectl does not show that a connection has ended")
+	// A child that is starting holds the connection open for a moment.
+	for deadline := time.Now().Add(childStartTime); !handle.Ended(); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			return errors.New("fusectl does not show that a connection has ended")
+		}
 	}
 	if t.mount.Ask().Outcome != Failed {
 		return errors.New("the probe of an ended connection did not fail")

@@ -20,6 +20,7 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 		},
 		Surveyed: r.view.started,
 	}
+	s.Faults = make([]fault.Fault, 0, r.brokenUses())
 	for volume, b := range r.stagings.broken {
 		if !b.settling {
 			s.Stagings[volume] = b.Staging
@@ -56,6 +57,16 @@ func (r *records) assemble(paths bool) *fault.Snapshot {
 	}
 	r.markUnsettled(s)
 	return s
+}
+
+// brokenUses is about how many faults there are. Each is large, and a node can have ten thousand.
+func (r *records) brokenUses() (count int) {
+	for _, c := range r.conns {
+		if c.site != nil && c.state != fault.Healthy && c.state != fault.Unprobed {
+			count += len(c.site.uses)
+		}
+	}
+	return count
 }
 
 // markUnsettled is for a staged volume whose connection has ended, but has not been judged yet.
@@ -155,8 +166,9 @@ func (r *records) addFaults(s *fault.Snapshot, c *conn, connection *fault.Connec
 	if c.state == fault.Healthy || c.state == fault.Unprobed {
 		return
 	}
+	hostPoints := slices.Sorted(maps.Keys(c.hostPoints))
 	for _, use := range connection.Uses {
-		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true, HostPoints: slices.Sorted(maps.Keys(c.hostPoints))}
+		f := fault.Fault{Use: use, Condition: connection.Condition, Where: fault.OnHost, Supply: r.supplyOf(use.Volume), KubeletMade: true, HostPoints: hostPoints}
 		f.Nested = use.Nested || use.Kind == fault.SubPath && c.liesInVolumeOf(use.Pod)
 		// A plug on a staging directory propagates to the binds of that directory, where a container may have written already.
 		if target := r.layout.targets[use.Path]; target.Plug && target.Covers {

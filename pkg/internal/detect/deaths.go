@@ -5,16 +5,25 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 	"github.com/fusewatch/fusewatch/pkg/internal/trigger"
 )
 
-// tornDown takes eBPF's event.
-func (o *owner) tornDown(teardown trigger.Teardown) {
-	if c := o.records.tornDown(teardown); c != nil {
-		o.confirm([]*conn{c})
-	} else {
-		o.surveySoon.Reset(surveyAfterStranger)
+// tornDown takes eBPF's event, and those that have queued up behind it.
+func (o *owner) tornDown(first trigger.Teardown) {
+	teardowns := []trigger.Teardown{first}
+	for range len(o.teardowns) {
+		teardowns = append(teardowns, <-o.teardowns)
 	}
+	var ended []*conn
+	for _, teardown := range teardowns {
+		if c := o.records.tornDown(teardown); c != nil {
+			ended = append(ended, c)
+		} else {
+			o.surveySoon.Reset(surveyAfterStranger)
+		}
+	}
+	o.confirm(ended)
 }
 
 // sweep reads fusectl for every connection, and probes only those that have
@@ -70,11 +79,19 @@ func (o *owner) confirm(ended []*conn) {
 	}
 	o.surveySoon.Reset(surveyAfterDeath)
 	o.lookAtDrivers()
-	var published time.Time
+	// The copy keeps the pods' disks in use for some milliseconds, as a runtime's does when it starts a container.
+	var shared *probe.Tree
+	if len(ended) >= manyDeaths {
+		if shared, _ = probe.OpenTree(o.opts.KubeletDir.Pods()); shared != nil {
+			defer o.discard(shared.Close)
+		}
+	}
+	var next time.Time
 	for i, c := range ended {
-		if o.probeEnded(c); i == len(ended)-1 || time.Since(published) > burstPublishing {
+		if o.probeEnded(c, shared); i == len(ended)-1 || time.Now().After(next) {
+			began := time.Now()
 			o.publish()
-			published = time.Now()
+			next = time.Now().Add(max(burstPublishing, burstShare*time.Since(began)))
 		}
 	}
 }

@@ -51,6 +51,7 @@ type Detector struct {
 	changed, resurvey, recheck wake.Signal
 	recollection               atomic.Pointer[fault.Recollection]
 	questions                  atomic.Pointer[fault.Questions]
+	yielded                    atomic.Pointer[<-chan struct{}]
 	aborts                     chan abortRequest
 }
 
@@ -102,6 +103,14 @@ func (d *Detector) Resurvey() { d.resurvey.Raise() }
 // broken volumes, whose changes the kernel does not announce. It does not wait.
 func (d *Detector) Recheck() { d.recheck.Raise() }
 
+// Yield puts the next survey off until resume is called, or for a moment at most. The triggers still find deaths meanwhile.
+// It is for work that pods wait for, from which a survey would only take the processor.
+func (d *Detector) Yield() (resume func()) {
+	ctx, resume := context.WithTimeout(context.Background(), yieldTime)
+	d.yielded.Store(new(ctx.Done()))
+	return resume
+}
+
 // Recollect gives the next survey what an earlier agent knew. It does not wait.
 func (d *Detector) Recollect(earlier fault.Recollection) {
 	d.recollection.Store(&earlier)
@@ -137,7 +146,7 @@ func (d *Detector) Run(ctx context.Context) error {
 	o := &owner{
 		Detector: d, ctx: ctx, records: newRecords(d.opts.KubeletDir, tracker, d.opts.Profiles), tracker: tracker,
 		helper: &probe.Helper{Timeout: d.opts.ProbeTimeout}, surveySoon: time.NewTimer(d.opts.ScanInterval),
-		inbox: make(chan func(), inboxSize), teardowns: make(chan trigger.Teardown),
+		inbox: make(chan func(), inboxSize), teardowns: make(chan trigger.Teardown, inboxSize),
 	}
 	o.surveySoon.Stop()
 	o.records.everything = d.opts.Everything

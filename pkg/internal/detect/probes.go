@@ -12,13 +12,16 @@ const probeCandidates = 3
 
 // probeEnded runs in the agent itself, since a probe of an ended connection
 // cannot block. A path that leads through another FUSE mount can, and is left to the helper.
-func (o *owner) probeEnded(c *conn) {
+func (o *owner) probeEnded(c *conn, shared *probe.Tree) {
 	if c.site == nil || c.site.mounts[0].Entry != c.site.mounts[0].Path {
 		o.probeInHelper(c)
 		return
 	}
-	m := c.site.mounts[0]
-	clone, err := probe.Open(m)
+	m, open := c.site.mounts[0], probe.Open
+	if shared.Has(m) {
+		open = shared.Open
+	}
+	clone, err := open(m)
 	if err != nil {
 		o.probeInHelper(c)
 		return
@@ -27,11 +30,19 @@ func (o *owner) probeEnded(c *conn) {
 	if c.handle.Status() != probe.Gone {
 		o.record(c, m, clone.AskEnded())
 	}
-	// Closing a clone waits for every processor to pass through the scheduler.
+	if shared.Has(m) {
+		clone.Close()
+	} else {
+		o.discard(clone.Close)
+	}
+}
+
+// discard closes a copy of mounts, which waits for every processor to pass through the scheduler.
+func (o *owner) discard(release func()) {
 	o.tasks.Go(func() {
 		o.discarding.Lock()
 		defer o.discarding.Unlock()
-		clone.Close()
+		release()
 	})
 }
 

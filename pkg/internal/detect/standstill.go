@@ -2,8 +2,12 @@ package detect
 
 import (
 	"maps"
+	"path/filepath"
 	"slices"
 	"time"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 )
 
 // look is a view, with what was looked for.
@@ -34,7 +38,14 @@ func (s *surveyor) standsStill(in interest) bool {
 	}
 	// A pod that waits for a broken staged volume has a record, and no mount.
 	// A running pod waits too, if an ephemeral container is the first to use the volume.
-	if len(in.stagings) > 0 && !maps.EqualFunc(byPod(s.viewer.dir.CSIUses()), last.records, slices.Equal) {
+	waits := func(use fault.Use) bool {
+		if s.layout.occupied(use.Path) {
+			return false
+		}
+		volume, _ := kubelet.ReadVolume(filepath.Dir(use.Path))
+		return in.stagings[volume]
+	}
+	if len(in.stagings) > 0 && slices.ContainsFunc(s.viewer.dir.Targets(), waits) {
 		return false
 	}
 	// A pod is deleted on the word of these containers, so each scan reads them again.

@@ -85,6 +85,9 @@ func (s *surveyor) run(ctx context.Context) error {
 		case <-o.surveySoon.C:
 		case <-s.censusSoon.C:
 		}
+		if resumed := o.yielded.Load(); resumed != nil {
+			<-*resumed
+		}
 		started := time.Now()
 		if err := s.survey(ctx, why); errors.Is(err, errNoControl) {
 			return err

@@ -15,6 +15,8 @@ const (
 	surveyBurst = 100 * time.Millisecond
 	// After a death, containers' tables are read once the deletions have had the processor.
 	surveyAfterDeath = 50 * time.Millisecond
+	// A survey gives way to a repair or a burst of deletions for at most yieldTime.
+	yieldTime = 500 * time.Millisecond
 	// A teardown of an unknown connection means that the tables are behind. A burst of them gets one survey.
 	surveyAfterStranger = 10 * time.Millisecond
 
@@ -25,7 +27,10 @@ const (
 	// A dying daemon fails the requests in flight this long before its connection ends, at most.
 	dyingTime = 50 * time.Millisecond
 	// During a burst of deaths, a snapshot is published this often, so that deletions start before the last probe.
-	burstPublishing = 2 * time.Millisecond
+	// On a large node, it is after burstShare times as long as the last one took.
+	burstPublishing, burstShare = 2 * time.Millisecond, 4
+	// From manyDeaths on, one copy of all pods' mounts costs less than one for each probe.
+	manyDeaths = 8
 
 	// A container has started at most containerStartTime after its image was mounted.
 	// Until then, the users of host mounts are looked for every censusPause.
@@ -34,7 +39,7 @@ const (
 	// While a mount stays dead and none changes, all containers are read again after viewAge.
 	// That is for a runtime whose mounts do not show in the host's table.
 	viewAge = 5 * time.Minute
-	// A systemd unit unmounts its daemon's mount point within supervisorTime of the death.
+	// A systemd unit that is set to unmount its daemon's mount point has done so within supervisorTime of the death.
 	supervisorTime = 3 * time.Second
 	// A daemon that unmounts its own staging mount ends within unmountingTime of that.
 	unmountingTime = time.Second

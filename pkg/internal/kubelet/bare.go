@@ -24,7 +24,7 @@ func (d Dir) Stranded() string { return d.join(strandedFolder) }
 // AreaOf returns the folder of all pods or of all stagings, whichever a path lies in. Each may be a file system of its own.
 func (d Dir) AreaOf(path string) string {
 	if _, inPod := d.PodOf(path); inPod {
-		return d.join("pods")
+		return d.Pods()
 	}
 	return d.join(stagingRoot)
 }

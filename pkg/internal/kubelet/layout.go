@@ -3,6 +3,7 @@ package kubelet
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -125,6 +126,9 @@ func (d Dir) PodOf(path string) (fault.PodUID, bool) {
 	return fault.PodUID(pod), inPods && below && pod != ""
 }
 
+// Pods is the folder of all pods.
+func (d Dir) Pods() string { return d.join("pods") }
+
 // PodFolder returns where kubelet keeps a pod's volumes and binds.
 func (d Dir) PodFolder(pod fault.PodUID) string { return d.join("pods", string(pod)) }
 
@@ -186,7 +190,7 @@ func (d Dir) AllTargets() (targets []fault.Use) {
 }
 
 func (d Dir) pods() (pods []fault.PodUID) {
-	for _, name := range names(d.join("pods")) {
+	for _, name := range names(d.Pods()) {
 		pods = append(pods, fault.PodUID(name))
 	}
 	return pods
@@ -283,14 +287,22 @@ func (d Dir) ConventionalSocket(driver string) string {
 }
 
 // names lists a folder without looking at its entries, which may be dead mounts.
-func names(folder string) []string {
-	// os.Open would double the system calls, by trying to poll the folder.
+func names(folder string) (list []string) {
+	// An os.File would double the cost, and the guard lists each pod's folders after each change of mounts.
 	fd, err := unix.Open(folder, unix.O_RDONLY|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil
 	}
-	dir := os.NewFile(uintptr(fd), folder)
-	defer dir.Close()
-	list, _ := dir.Readdirnames(-1)
-	return list
+	defer unix.Close(fd)
+	var entries [4096]byte
+	for {
+		n, err := unix.ReadDirent(fd, entries[:])
+		switch {
+		case errors.Is(err, unix.EINTR):
+		case err != nil, n == 0:
+			return list
+		default:
+			_, _, list = unix.ParseDirent(entries[:n], -1, list)
+		}
+	}
 }

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"strings"
 	"time"
@@ -35,7 +36,9 @@ type Case struct {
 	HeldUp bool
 }
 
-func byPodName(a, b *Case) int { return strings.Compare(a.Pod.String(), b.Pod.String()) }
+func byPodName(a, b *Case) int {
+	return cmp.Or(strings.Compare(a.Pod.Namespace, b.Pod.Namespace), strings.Compare(a.Pod.Name, b.Pod.Name))
+}
 
 // Curable reports whether a driver could give a new pod something better than this fault.
 func Curable(f fault.Fault) bool {

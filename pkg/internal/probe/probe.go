@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
@@ -48,25 +49,63 @@ const cloneFlags = unix.OPEN_TREE_CLONE | unix.OPEN_TREE_CLOEXEC | unix.AT_NO_AU
 // cut off from unmount propagation before anything steps onto it.
 func Open(m mounts.Mount) (*Clone, error) {
 	above := filepath.Dir(m.Entry)
-	tree, err := unix.OpenTree(unix.AT_FDCWD, above, cloneFlags|unix.AT_RECURSIVE)
+	tree, err := OpenTree(above)
+	if errors.Is(err, errNoSetattr) {
+		return openAlone(m)
+	} else if err != nil {
+		return nil, err
+	}
+	c, err := tree.Open(m)
+	if err != nil {
+		tree.Close()
+		return nil, err
+	}
+	c.tree = tree.fd
+	return c, nil
+}
+
+// Tree is a private copy of a folder with all of its mounts, which it keeps in use until it is closed.
+// For each copy the kernel walks all mounts beside the folder's own, so many probes are quicker with one.
+type Tree struct {
+	folder string
+	fd     int
+}
+
+var errNoSetattr = errors.New("a copy cannot be made private before Linux 5.12")
+
+// OpenTree makes one.
+func OpenTree(folder string) (*Tree, error) {
+	fd, err := unix.OpenTree(unix.AT_FDCWD, folder, cloneFlags|unix.AT_RECURSIVE)
 	if err != nil {
 		return nil, fmt.Errorf("open_tree: %w", err)
 	}
-	c := &Clone{tree: tree, owner: m.Owner}
-	err = unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Propagation: unix.MS_PRIVATE})
-	switch {
-	case err == nil:
-		c.fd, err = unix.Openat(tree, "./"+strings.TrimPrefix(m.Path, above), unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	case errors.Is(err, unix.ENOSYS): // before Linux 5.12
-		c.dropTree()
-		return openAlone(m)
+	tree := &Tree{folder, fd}
+	switch err := unix.MountSetattr(fd, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &unix.MountAttr{Propagation: unix.MS_PRIVATE}); {
+	case errors.Is(err, unix.ENOSYS):
+		tree.Close()
+		return nil, errNoSetattr
+	case err != nil:
+		tree.Close()
+		return nil, fmt.Errorf("open the mount point: %w", err)
+	default:
+		return tree, nil
 	}
+}
+
+// Has reports whether a mount lies in the tree's folder. It is false for nil.
+func (t *Tree) Has(m mounts.Mount) bool { return t != nil && fault.Within(m.Entry, t.folder) }
+
+// Open returns the tree's copy of a mount.
+func (t *Tree) Open(m mounts.Mount) (*Clone, error) {
+	fd, err := unix.Openat(t.fd, "./"+strings.TrimPrefix(m.Path, t.folder), unix.O_PATH|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err != nil {
-		c.dropTree()
 		return nil, fmt.Errorf("open the mount point: %w", err)
 	}
-	return c.ifOf(m)
+	return (&Clone{tree: -1, fd: fd, owner: m.Owner}).ifOf(m)
 }
+
+// Close releases the copies that are not open.
+func (t *Tree) Close() { _ = unix.Close(t.fd) }
 
 // openAlone copies just the mount, which holds that for some microseconds.
 func openAlone(m mounts.Mount) (*Clone, error) {

@@ -59,8 +59,10 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [get]}
   - {apiGroups: [""], resources: [pods/status], verbs: [patch]}
   - {apiGroups: [""], resources: [nodes], verbs: [get, watch, patch]}
-  - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csidrivers, volumeattachments], verbs: [get]}
+  # Constrained impersonation: an agent may get a Secret as its own node. These verbs grant nothing on a cluster without it.
+  - {apiGroups: [authentication.k8s.io], resources: [nodes], verbs: ["impersonate:associated-node"]}
+  - {apiGroups: [""], resources: [secrets], verbs: ["impersonate-on:associated-node:get"]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -216,11 +218,17 @@ spec:
       expression: >-
         variables.home != '' &&
         variables.home == (variables.isNode ? oldObject.metadata.name : oldObject.spec.?nodeName.orValue(''))
-    - message: a fusewatch agent may not change metadata
+    - message: a fusewatch agent may not change labels, finalizers or owners
       expression: >-
         request.operation == 'DELETE' ||
-        ['labels', 'annotations', 'finalizers', 'ownerReferences'].all(field,
+        ['labels', 'finalizers', 'ownerReferences'].all(field,
           dyn(object.metadata)[?field] == dyn(oldObject.metadata)[?field])
+    - message: a fusewatch agent may change no annotation but a pod's fusewatch.io/republish
+      expression: >-
+        request.operation == 'DELETE' ||
+        [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})].all(annotations, annotations.all(key,
+          key == 'fusewatch.io/republish' && !variables.isNode ||
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
     - message: a fusewatch agent may change nothing of its node's spec but taints
       expression: >-
         !variables.isNode ||

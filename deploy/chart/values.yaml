@@ -17,10 +17,15 @@ config:
   version: 1
   dryRun: false
 
-# The Secrets that agents may read in order to remount a volume. None is granted by default.
-# Every node's agent can then read them, whether or not its node uses the volume.
+# A remount needs the volume's Secret. With constrained impersonation (Kubernetes 1.36), an agent reads that as
+# its own node, and so can read no more than its kubelet. Other clusters need one of these two values.
+#
+# Every node's agent can read the Secrets listed here, whether or not its node uses the volume.
 #   - {namespace: kube-system, name: csi-s3-secret}
 repairSecrets: []
+# With true, every node's agent can read EVERY Secret of the cluster whose name it knows or guesses, such as
+# service account tokens and TLS keys. Whoever is root on any one node can then most likely take over the cluster.
+readAllSecrets: false
 
 triggers: [ebpf, fanotify]
 scanInterval: 5s
@@ -47,6 +52,7 @@ priorityClassName: system-node-critical
 podAnnotations: {}
 
 # Lets agents patch pods' status. Without it, a pod that declares the gate fusewatch.io/mounts-ready may never be Ready.
+# Prompting kubelet to publish a volume again uses it too; without it, that repair takes up to 90 s longer.
 # Deleting a Job's pod needs the same right, so with false it goes only if config.method is evict or ownerKinds has no Job.
 readinessGate:
   enabled: true

@@ -15,17 +15,19 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/guard"
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
+	"github.com/fusewatch/fusewatch/pkg/internal/hostmount"
 	"github.com/fusewatch/fusewatch/pkg/internal/journal"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// office is all that only the one agent runs that acts on a node: the guard, the taint's holder and the journal.
+// office is all that only the one agent runs that acts on a node: the guard, the taint's holder, the journal and the spare helper.
 type office struct {
 	dir     kubelet.Dir
 	waiting atomic.Pointer[time.Time]
 	guard   *guard.Guard
+	changer hostmount.Changer
 }
 
 // waitingSince is zero unless another agent has the node.
@@ -67,6 +69,7 @@ func (o *office) hold(ctx context.Context, healer *heal.Healer, holder *hold.Hol
 	if !kubelet.SeesHostProcesses() {
 		return nil // the detector has said what that costs
 	}
+	tasks.Go(func() { o.changer.KeepSpare(ctx) })
 	// The healer's next write tries again, and reports a failure.
 	remember := func(volumes []fault.KnownVolume) { _ = file.SaveVolumes(volumes) }
 	if err := o.guard.Run(ctx, earlier.Volumes, remember); err != nil {

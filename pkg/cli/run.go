@@ -125,7 +125,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 		return err
 	}
 	a.detection.Profiles = func() profile.Table { return a.config.Current().DriverSettings }
-	acting := &office{dir: a.detection.KubeletDir}
+	acting := &office{dir: a.detection.KubeletDir, changer: hostmount.NewChanger(a.detection.KubeletDir)}
 	a.detection.Guarded = func() fault.Guarded { return acting.guard.Report() }
 	detector, err := detect.New(a.detection)
 	if err != nil {
@@ -136,7 +136,7 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	source, holder, reporter := a.pods(client, detector), hold.New(client, a.fleet, node, a.config, log), report.New(api.events, node, log)
 	acting.guard = guard.New(guard.Options{Dir: acting.dir, Tables: detector.Tables(), Tell: tellPod(source, reporter), Reported: detector.Resurvey, Log: log})
 	healer := heal.New(heal.Options{
-		Faults: detector, Mounts: hostmount.Changer{Dir: acting.dir}, Search: acting.dir.Search, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
+		Faults: detector, Mounts: acting.changer, Search: acting.dir.Search, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
 		Log: log, Node: node, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
 	})
 	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,

@@ -24,11 +24,12 @@ func TestValuesShapeTheManifests(t *testing.T) {
 	const noGate = "--set readinessGate.enabled=false "
 	// An upgrade with --reuse-values has none of the values that were added since.
 	const reused = `--set-json {"readinessGate":null,"resourceQuota":null,"openShift":null,"affinity":null}`
+	const readsSecrets = "[secrets], verbs: [get]"
 	const secrets = `--set-json repairSecrets=[{"namespace":"a","name":"one"},{"namespace":"b","name":"three"},{"namespace":"a","name":"2"}]`
 	for flags, c := range map[string]struct{ with, without []string }{
 		"": {
-			[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]", "[leases]", "ValidatingAdmissionPolicyBinding", "kind: ResourceQuota", "fargate", "csidrivers"},
-			[]string{"secrets", "eviction", "PodMonitor", "openshift"},
+			[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]", "[leases]", "ValidatingAdmissionPolicyBinding", "kind: ResourceQuota", "fargate", "csidrivers", "impersonate-on:associated-node:get"},
+			[]string{readsSecrets, "verbs: [impersonate]", "eviction", "PodMonitor", "openshift"},
 		},
 		reused + " --set config.method=evict":           {[]string{"[pods/status]", "kind: ResourceQuota"}, []string{"affinity"}},
 		noGate + "--set config.method=evict":            {[]string{"pods/eviction"}, []string{"verbs: [delete]", "[pods/status]"}},
@@ -40,11 +41,13 @@ func TestValuesShapeTheManifests(t *testing.T) {
 		"--api-versions security.openshift.io/v1":       {[]string{"resourceNames: [privileged], verbs: [use]"}, nil},
 		"--set openShift=true,config.restage=false":     {[]string{"resourceNames: [privileged], verbs: [use]"}, []string{"verbs: [get, list, create"}},
 		"--set-json config.ownerKinds=[]":               {nil, []string{"[jobs]"}},
-		"--set config.repair=first":                     {[]string{"csidrivers"}, []string{"secrets"}},
+		"--set config.repair=first":                     {[]string{"csidrivers"}, []string{readsSecrets}},
 		secrets + " --set config.repair=never":          {nil, []string{"csidrivers", "secrets"}},
 		secrets:                                         {[]string{`namespace: "a"`, `[secrets], resourceNames: ["one","2"], verbs: [get]`, `resourceNames: ["three"]`}, nil},
+		"--set readAllSecrets=true":                     {[]string{readsSecrets}, nil},
+		"--set readAllSecrets=true,config.repair=never": {nil, []string{"secrets"}},
 		// An upgrade with --reuse-values may have no such key.
-		"--set config.repair=first --set-json repairSecrets=null": {nil, []string{"secrets"}},
+		"--set config.repair=first --set-json repairSecrets=null": {nil, []string{readsSecrets, "[secrets], resourceNames"}},
 		"--kube-version 1.29.5-gke.1":                             {nil, []string{"ValidatingAdmissionPolicy"}},
 		"--set admissionPolicy.enabled=false":                     {nil, []string{"ValidatingAdmissionPolicy"}},
 		"--set kubeletDir=/var/lib/k0s/kubelet":                   {[]string{`mountPath: "/var/lib/k0s/kubelet"`}, []string{"/var/lib/kubelet"}},

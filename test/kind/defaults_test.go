@@ -7,6 +7,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -26,6 +27,12 @@ func TestTheDefaults(t *testing.T) {
 		"a plugin that is not ready at first":         unreadyPlugin,
 		"a driver's own mount, after SIGKILL":         driversOwnMount(syscall.SIGKILL),
 		"a driver's own mount, after SIGTERM":         driversOwnMount(syscall.SIGTERM),
+		"kubelet publishes, as for Mountpoint":        publishedByKubelet(rig.LikeMountpoint, mountpointVolume...),
+		"so it does for blob, which is staged":        publishedByKubelet(rig.LikeBlob, "quirks", "needs-token"),
+		"and for blob with workload identity":         publishedByKubelet(rig.LikeBlob, "quirks", "needs-token,stages-nothing"),
+		"kubelet's publish fails at first":            kubeletsPublishFailsAtFirst,
+		"no wait for a unit that is not there":        noWaitForAUnit,
+		"no wait for a driver's later repair":         noWaitForTheDriver,
 		"a sidecar that mounts on an emptyDir":        sidecarOnEmptyDir,
 		"a DaemonSet that mounts on its own hostPath": daemonOnItsHostPath,
 	})
@@ -146,6 +153,36 @@ func driversOwnMount(signal syscall.Signal) func(*testing.T, *rig.Scene) {
 		remove(deployment)
 		remove(bare)
 	}
+}
+
+// A unit would get 3 s. One quicker repair shows that there is no such wait, however busy the node is for the others.
+func noWaitForAUnit(t *testing.T, s *rig.Scene) {
+	volume := s.Volume(rig.LikeS3, "quirks", "unstage-leaves-dead,publish-restages")
+	pod := s.BarePod(rig.UsingClaim(volume)).AwaitWorking(nil, volume)[0]
+	for range 4 {
+		killed := s.Kill(t, s.Node, volume)
+		s.AwaitStillWorking(pod, volume)
+		if s.FirstUse(volume, pod.UID).Sub(killed) < 2900*time.Millisecond {
+			return
+		}
+	}
+	t.Error("each repair has taken 3 s")
+}
+
+// The profile gives SeaweedFS 45 s, and its own repair does not come at all here.
+func noWaitForTheDriver(t *testing.T, s *rig.Scene) {
+	volume := s.Volume(rig.LikeSeaweedFS, "quirks", "unstage-fails-on-dead,remembers,removes-staging")
+	pods := awaitEach(volume, s.Deployment(1, rig.UsingClaim(volume)), s.BarePod(rig.UsingClaim(volume)))
+	for range 2 {
+		killed := s.Kill(t, s.Node, volume)
+		for _, pod := range pods {
+			s.AwaitStillWorking(pod, volume)
+			if took := s.FirstUse(volume, pod.UID).Sub(killed); took > 19*time.Second {
+				t.Fatalf("pod %s has waited for %v", pod.Name, took)
+			}
+		}
+	}
+	wantDeletes(t, s, 0)
 }
 
 // servesOn has a container run the fixture's daemon on the very path of a pod's first volume.

@@ -19,7 +19,8 @@ func TestRepairInPlace(t *testing.T) {
 	// The chart can grant only the Secrets of a namespace that exists.
 	informed := cluster.NewScene(t, cluster.Nodes[0])
 	t.Cleanup(func() { reinstall(t) })
-	reinstall(t, "config.repair=first", endlessWait(rig.Repairing), "repairSecrets[0].namespace="+informed.Namespace, "repairSecrets[0].name="+grantedSecret)
+	reinstall(t, "config.repair=first", endlessWait(rig.Repairing), `config.driverSettings.repairing\.fixture\.test.remount=false`,
+		"repairSecrets[0].namespace="+informed.Namespace, "repairSecrets[0].name="+grantedSecret)
 
 	t.Run("any pod", func(t *testing.T) {
 		together(t, scenarios{

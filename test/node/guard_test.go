@@ -81,7 +81,7 @@ func TestABindOfABareStagingDirectoryIsPlugged(t *testing.T) {
 			v.start(neverScan, fleet.Flag()).AwaitConnections(1, "healthy")
 		},
 		"while the driver's own repair is pending": func(v *staged) {
-			v.start(neverScan, v.configFlag("driverSettings: {"+rig.Staged+": {wait: 10m}}")).AwaitConnections(1, "healthy")
+			v.start(neverScan, v.configFlag("driverSettings: {"+rig.Staged+": {wait: 10m, remount: false}}")).AwaitConnections(1, "healthy")
 		},
 		"while the API server is away": func(v *staged) {
 			v.start(neverScan).AwaitConnections(1, "healthy")
@@ -230,9 +230,10 @@ func TestATargetIsGuardedWhileItsRemountWaitsForThePlugin(t *testing.T) {
 
 func awaitMountHelper(t *testing.T, agent *rig.Agent) (pid int) {
 	t.Helper()
-	rig.Eventually(t, "a mount helper", func() bool {
-		for _, pid = range rig.Family(agent.PID) {
-			if command, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); strings.Contains(string(command), "mount-helper") {
+	// A spare one has no socket.
+	rig.Eventually(t, "a mount helper to call the driver", func() bool {
+		for _, pid = range helpersOf(agent) {
+			if descriptors := rig.Run(t, "ls", "-l", fmt.Sprint("/proc/", pid, "/fd")); strings.Contains(descriptors, "socket:") {
 				return true
 			}
 		}

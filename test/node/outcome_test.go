@@ -77,7 +77,7 @@ func TestAnIncidentEndsAsHealedThoughItsReplacementHadAFaultThatPassed(t *testin
 	s := newScene(t)
 	agent := s.start(scanOften, s.configFlag(""))
 	old := s.replaced()
-	s.configFlag("driverSettings: {" + rig.Direct + ": {wait: 10m}}")
+	s.configFlag("driverSettings: {" + rig.Direct + ": {wait: 10m, remount: false}}")
 	agent.Await("configuration reloaded")
 	replacement := s.PendingPod(siblingOf(old))
 	first := s.serveData(replacement)
@@ -133,7 +133,7 @@ func TestADriversRepairIsToldThoughTheNewDaemonIsSlowToAnswer(t *testing.T) {
 	s := newScene(t)
 	pod := s.Pod()
 	daemon := s.serveData(pod)
-	agent := s.start(neverScan, "--probe-timeout=1m", s.configFlag("driverSettings: {"+rig.Direct+": {wait: 10m}}"))
+	agent := s.start(neverScan, "--probe-timeout=1m", s.configFlag("driverSettings: {"+rig.Direct+": {wait: 10m, remount: false}}"))
 	daemon.Kill()
 	agent.AwaitMetric(1, "fusewatch_pods_affected", "DriverRepair")
 

@@ -199,23 +199,14 @@ func TestAStatefulSetsPodThatItsDriverHasRepairedIsNotDeletedWithAPeer(t *testin
 	s := newScene(t)
 	v := s.share(rig.LikeJuiceFS, 0)
 	notebook, cutOff := v.runningUser(propagates, statefulSet), v.runningUser()
-	agent := s.start(neverScan)
+	agent := s.start(neverScan, s.configFlag("driverSettings: {"+rig.LikeJuiceFS+": {remount: false}}"))
 	agent.AwaitConnections(1, "healthy")
 	v.daemon.Kill()
-	agent.AwaitMetric(1, "fusewatch_pods_affected", "DriverRepair")
+	agent.AwaitMetric(2, "fusewatch_pods_affected", "DriverRepair")
+	s.settle()
 	rig.Serve(t, nil, v.target(notebook)) // it propagates to the peers
 	s.AwaitEvent(t, s.Namespace, cutOff.UID, "FuseRepairedInPlace")
 	s.untouched(notebook)
-}
-
-func TestTheAgentsRemountIsNotTakenForTheDriversRepair(t *testing.T) {
-	s := newScene(t)
-	v := s.StartVolume(true)
-	owned, bare := v.User(), v.User(rig.Unowned)
-	s.start(neverScan, s.configFlag("driverSettings: {"+v.Driver+": {wait: 10s}}")).AwaitConnections(1, "healthy")
-	v.Kill()
-	s.awaitRepaired(bare)
-	rig.Within(t, 5*time.Second, "the other pod's deletion", func() bool { return s.Deleted(owned.Pod) })
 }
 
 func TestNoEventAdvisesDeletingAPodThatHasFiles(t *testing.T) {
@@ -230,4 +221,15 @@ func TestNoEventAdvisesDeletingAPodThatHasFiles(t *testing.T) {
 			t.Errorf("pod %s is told: %s", user.Name, told)
 		}
 	}
+}
+
+func TestTheAgentsRemountIsNotTakenForTheDriversRepair(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(true)
+	// A swap would hide the second mount, so this pod can only be replaced.
+	owned, bare := v.User(rig.With(rig.HostPath("/unused"), rig.At("/data/inside"))), v.User(rig.Unowned)
+	s.start(neverScan, s.configFlag("driverSettings: {"+v.Driver+": {wait: 10m}}")).AwaitConnections(1, "healthy")
+	v.Kill()
+	s.awaitRepaired(bare)
+	rig.Within(t, 10*time.Second, "the other pod's deletion", func() bool { return s.Deleted(owned.Pod) })
 }

@@ -5,6 +5,7 @@ package node
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -201,4 +202,19 @@ func TestARunningPodsTargetThatIsUnmountedMeanwhileIsNotLeftBare(t *testing.T) {
 	s.warned(user.UID, "FuseRepairFailed", "said OK")
 	s.awaitProtected(user.Target)
 	s.warned(user.UID, "FuseMountPlugged", user.Target)
+}
+
+func TestASpareHelperThatIsKilledCostsNoRepair(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	user, agent := v.User(rig.Unowned), s.startRepairing()
+	agent.AwaitConnections(1, "healthy")
+	rig.Eventually(t, "a spare helper", func() bool { return len(helpersOf(agent)) == 1 })
+	first := helpersOf(agent)[0]
+	signalHelpers(agent, syscall.SIGKILL)
+	rig.Eventually(t, "another", func() bool { return slices.ContainsFunc(helpersOf(agent), func(pid int) bool { return pid != first }) })
+	v.Kill()
+	if s.awaitRepaired(user); len(s.events(user.UID, "FuseRepairFailed")) > 0 {
+		t.Error("the first attempt has failed")
+	}
 }

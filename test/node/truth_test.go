@@ -143,7 +143,7 @@ func TestNoPersonIsCalledWhileTheNextStepIsToWait(t *testing.T) {
 		s := newScene(t)
 		pod := s.Pod(rig.Unowned)
 		daemon := s.Serve(pod)
-		m := s.startIn(rig.NewFleet(t, api, 1), s.configFlag("driverSettings: {"+rig.Direct+": {wait: 10m}}"))
+		m := s.startIn(rig.NewFleet(t, api, 1), s.configFlag("driverSettings: {"+rig.Direct+": {wait: 10m, remount: false}}"))
 		daemon.Kill()
 		m.agent.AwaitMetric(1, "fusewatch_pods_affected", "DriverRepair")
 		if row := m.status().Pod(pod.Name); row.NeedsPerson || m.agent.Metric("fusewatch_pods_needing_person") != 0 {

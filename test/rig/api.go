@@ -289,3 +289,15 @@ func (a *API) Kubectl(t T, args ...string) string {
 	t.Helper()
 	return Run(t, append([]string{"kubectl", "--kubeconfig", a.Kubeconfig, "--cache-dir", a.Kubeconfig + ".cache"}, args...)...)
 }
+
+// GetAsNode returns the status of a request that impersonates a node.
+func (a *API) GetAsNode(t T, node, path string) int {
+	t.Helper()
+	request, err := http.NewRequestWithContext(context.Background(), http.MethodGet, a.Host+path, nil)
+	Check(t, err)
+	request.Header.Set("Impersonate-User", "system:node:"+node)
+	response, err := a.HTTP.Do(request)
+	Check(t, err)
+	defer response.Body.Close()
+	return response.StatusCode
+}

@@ -50,7 +50,7 @@ func StartAPIServer(t T) *API {
 	host, port, _ := net.SplitHostPort(address)
 	server := Start(t, "kube-apiserver", "--etcd-servers", etcd, "--cert-dir", dir, "--bind-address", host, "--secure-port", port,
 		"--advertise-address", host, "--endpoint-reconciler-type", "none", "--service-cluster-ip-range", "127.1.0.0/24",
-		"--token-auth-file", dir+"/tokens", "--authorization-mode", "RBAC", "--allow-privileged",
+		"--token-auth-file", dir+"/tokens", "--authorization-mode", "Node,RBAC", "--allow-privileged",
 		"--disable-admission-plugins", "ServiceAccount,StorageObjectInUseProtection",
 		"--service-account-issuer", "test", "--service-account-key-file", dir+"/key", "--service-account-signing-key-file", dir+"/key")
 	api := Connect(t, WriteKubeconfig(t, "https://"+address, "admin"))

@@ -155,6 +155,7 @@ func (k *Kind) deployOnNodes(t T, name string, options ...PodOption) {
 
 func asPlugin(p *corev1.Pod) {
 	With(HostPath("/fixture"), At("/fixture"))(p)
+	With(HostPath("/run/systemd"), At("/run/systemd"))(p)
 	With(HostPath("/var/lib/kubelet"), corev1.VolumeMount{MountPath: "/var/lib/kubelet", MountPropagation: new(corev1.MountPropagationBidirectional)})(p)
 }
 

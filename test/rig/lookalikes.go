@@ -17,6 +17,8 @@ const (
 	LikeJuiceFS    = "fixture.csi.juicefs.com"
 	LikeMountpoint = "fixture.s3.csi.aws.com"
 	LikeOSS        = "fixture.ossplugin.csi.alibabacloud.com"
+	LikeBlob       = "fixture.blob.csi.azure.com"
+	LikeSeaweedFS  = "fixture.seaweedfs-csi-driver"
 )
 
 // Fixture drivers of which the agent must learn nothing from other tests.
@@ -33,16 +35,19 @@ const (
 func (k *Kind) InstallMoreDrivers(t T) {
 	t.Helper()
 	const name = "drivers.fixture.test"
-	stages := map[string]bool{LikeS3: true, LikeCeph: true, LikeOSS: true, Restaging: true, Unstaging: true, Unseen: true, LikeJuiceFS: false, LikeMountpoint: false, Linking: false, Informed: true, Tokens: false}
+	stages := map[string]bool{LikeS3: true, LikeCeph: true, LikeOSS: true, LikeBlob: true, LikeSeaweedFS: true, Restaging: true, Unstaging: true, Unseen: true, LikeJuiceFS: false, LikeMountpoint: false, Linking: false, Informed: true, Tokens: false}
+	const republishing = `"attachRequired":false,"podInfoOnMount":true,"requiresRepublish":true,"tokenRequests":[{"audience":"fixture"}]`
 	drivers := slices.Sorted(maps.Keys(stages))
 	template := Template(name, Privileged(), asPlugin)
 	pattern := template.Spec.Containers[0]
 	template.Spec.Containers = nil
 	for i, driver := range drivers {
 		k.DeclareDriver(t, driver, cmp.Or(map[string]string{
-			LikeOSS:  `"attachRequired":true`,
-			Informed: `"attachRequired":true,"podInfoOnMount":true`,
-			Tokens:   `"attachRequired":false,"tokenRequests":[{"audience":"fixture"}]`,
+			LikeOSS:        `"attachRequired":true`,
+			Informed:       `"attachRequired":true,"podInfoOnMount":true`,
+			LikeMountpoint: republishing,
+			LikeBlob:       republishing,
+			Tokens:         `"attachRequired":false,"tokenRequests":[{"audience":"fixture"}]`,
 		}[driver], `"attachRequired":false`))
 		plugin := pattern
 		plugin.Name, plugin.Args = fmt.Sprint("plugin-", i), []string{"csi", "-name", driver, fmt.Sprint("-stage=", stages[driver])}

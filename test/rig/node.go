@@ -216,6 +216,13 @@ func (a *API) NewVolume(t T, namespace, driver string, attributes map[string]str
 	return name
 }
 
+// PublishedWith is NewVolume's option for a Secret.
+func PublishedWith(namespace, secret string) func(*corev1.PersistentVolumeSpec) {
+	return func(spec *corev1.PersistentVolumeSpec) {
+		spec.CSI.NodePublishSecretRef = &corev1.SecretReference{Namespace: namespace, Name: secret}
+	}
+}
+
 // NewLocalVolume is NewVolume for a path on one node.
 func (a *API) NewLocalVolume(t T, namespace, node, path string) string {
 	t.Helper()

@@ -68,7 +68,7 @@ func writingDuringARemount(r *nodeRun, random *rand.Rand) {
 // These are in every remount.
 const (
 	remountFile = "hostmount/remount.go"
-	remountsEnd = "return r.results, r.setAside"
+	remountsEnd = "return r.published, "
 )
 
 var sabotages = map[string]sabotage{
@@ -77,7 +77,7 @@ var sabotages = map[string]sabotage{
 		faults: (*nodeRun).kill, rises: map[count]string{missedDeaths: "was not deleted"},
 	},
 	"repairs nothing": {
-		file: "hostmount/serve.go", before: "if err := canSwap()", code: `return result, fmt.Errorf("no")`,
+		file: "hostmount/repair.go", before: "if err := canSwap()", code: `return result, fmt.Errorf("no")`,
 		faults: playing(fallback, plainDirect, killAll, shape{role: repairOnly}), rises: map[count]string{missedDeaths: "is broken under repair: fallback"},
 	},
 	"deletes an excluded pod": {

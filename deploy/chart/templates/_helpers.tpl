@@ -35,6 +35,17 @@ imagePullPolicy: {{ .Values.image.pullPolicy | default "IfNotPresent" }}
 {{- if and (eq .Release.Namespace "kube-system") (not (include "fusewatch.confined" .)) }}true{{ end }}
 {{- end }}
 
+{{/*
+Takes the root and a namespace. A Role in one that has gone, or is going, would fail the upgrade halfway.
+Plain "helm template" can look nothing up, not even kube-system, and then every namespace counts as there.
+*/}}
+{{- define "fusewatch.namespaceIsGone" -}}
+{{- $name := last . }}
+{{- if and (first .).Release.IsUpgrade (lookup "v1" "Namespace" "" "kube-system") }}
+{{- if ne (lookup "v1" "Namespace" "" $name | dig "status" "phase" "") "Active" }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{/* Where the chart's pods may run, apart from their tolerations. */}}
 {{- define "fusewatch.placement" -}}
 {{- with .Values.nodeSelector }}

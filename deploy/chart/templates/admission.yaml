@@ -20,11 +20,17 @@ spec:
       expression: >-
         variables.home != '' &&
         variables.home == (variables.isNode ? oldObject.metadata.name : oldObject.spec.?nodeName.orValue(''))
-    - message: a fusewatch agent may not change metadata
+    - message: a fusewatch agent may not change labels, finalizers or owners
       expression: >-
         request.operation == 'DELETE' ||
-        ['labels', 'annotations', 'finalizers', 'ownerReferences'].all(field,
+        ['labels', 'finalizers', 'ownerReferences'].all(field,
           dyn(object.metadata)[?field] == dyn(oldObject.metadata)[?field])
+    - message: a fusewatch agent may change no annotation but a pod's fusewatch.io/republish
+      expression: >-
+        request.operation == 'DELETE' ||
+        [object.metadata.?annotations.orValue({}), oldObject.metadata.?annotations.orValue({})].all(annotations, annotations.all(key,
+          key == 'fusewatch.io/republish' && !variables.isNode ||
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]))
     - message: a fusewatch agent may change nothing of its node's spec but taints
       expression: >-
         !variables.isNode ||

@@ -35,8 +35,13 @@ rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, watch, patch]}
   {{- end }}
   {{- if $repair }}
-  - {apiGroups: [""], resources: [pods], verbs: [get]}
   - {apiGroups: [storage.k8s.io], resources: [csidrivers, volumeattachments], verbs: [get]}
+  # Constrained impersonation: an agent may get a Secret as its own node. These verbs grant nothing on a cluster without it.
+  - {apiGroups: [authentication.k8s.io], resources: [nodes], verbs: ["impersonate:associated-node"]}
+  - {apiGroups: [""], resources: [secrets], verbs: ["impersonate-on:associated-node:get"]}
+  {{- if .Values.readAllSecrets }}
+  - {apiGroups: [""], resources: [secrets], verbs: [get]}
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -78,6 +83,7 @@ subjects:
 {{- /* Releases in two namespaces may have one name, and list Secrets of a third. */}}
 {{- $role := printf "%s:%s:repair" .Release.Namespace (include "fusewatch.name" .) }}
 {{- range $namespace, $names := $secrets }}
+{{- if not (include "fusewatch.namespaceIsGone" (list $ $namespace)) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -99,4 +105,5 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role | quote }}}
 subjects:
   - {kind: ServiceAccount, name: {{ include "fusewatch.name" $ }}, namespace: {{ $.Release.Namespace }}}
+{{- end }}
 {{- end }}

@@ -46,13 +46,14 @@ func TestAPodWaitsForTheVerdictOnAHostMountThatHasJustEnded(t *testing.T) {
 	n.want("a dead host fresh")
 }
 
-func TestADeadStagingMountGetsTimeToBeUnmountedIfItsDriverRestoresAMissingOne(t *testing.T) {
+func TestADeadStagingMountGetsTimeToBeUnmountedByItsUnit(t *testing.T) {
 	for name, unmounted := range map[string]bool{"its unit unmounts it": true, "it stays": false} {
 		t.Run(name, func(t *testing.T) {
 			bubble.Test(t, func(t *testing.T) {
 				n := newNode(t)
 				n.stagings.profiles = func() profile.Table { return profile.Table{volume.Driver: {Restores: profile.RestoresMissing}} }
 				staging, a := n.staging(), n.target("a")
+				n.stagings.unitUnmounts = func(path string) bool { return path == staging }
 				n.mount(fuse(40, staging), fuse(40, a))
 				n.kill(40)
 				time.Sleep(supervisorTime - time.Millisecond)
@@ -70,4 +71,12 @@ func TestADeadStagingMountGetsTimeToBeUnmountedIfItsDriverRestoresAMissingOne(t 
 			})
 		})
 	}
+}
+
+func TestADeadStagingMountWithNoUnitGetsNoTime(t *testing.T) {
+	n := newNode(t)
+	n.stagings.profiles = func() profile.Table { return profile.Table{volume.Driver: {Restores: profile.RestoresMissing}} }
+	n.mount(fuse(40, n.staging()), fuse(40, n.target("a")))
+	n.kill(40)
+	n.want("a dead host dead")
 }

@@ -42,7 +42,7 @@ func newRecords(dir kubelet.Dir, tracker *drivers.Tracker, profiles func() profi
 		teardowns: map[fault.Device]trigger.Teardown{},
 		layout:    &layout{},
 		stagings: stagings{
-			dir: dir, tracker: tracker, profiles: profiles,
+			dir: dir, tracker: tracker, profiles: profiles, unitUnmounts: mounts.UnitUnmounts,
 			broken: map[fault.Volume]*staging{}, handedOn: map[string]fault.Supply{}, servedDirectly: map[fault.Volume]fault.StagingID{},
 		},
 		usedPoints: map[mounts.Folder]string{}, folderUses: map[folderUse]string{},
@@ -133,7 +133,9 @@ func (r *records) noteIfStaged(c *conn) {
 	if c.end == nil || c.end.mayBeStaged || c.site == nil {
 		return
 	}
-	c.end.mayBeStaged = len(c.site.staged) > 0 || slices.ContainsFunc(c.site.uses, func(use fault.Use) bool { return r.mayBeStaged(use.Volume) })
+	// Asking reads the disk, and most of a connection's uses are of one volume.
+	uses := slices.CompactFunc(slices.Clone(c.site.uses), func(a, b fault.Use) bool { return a.Volume == b.Volume })
+	c.end.mayBeStaged = len(c.site.staged) > 0 || slices.ContainsFunc(uses, func(use fault.Use) bool { return r.mayBeStaged(use.Volume) })
 }
 
 // probed is a probe's result. For a failure, the connection's handle must have been valid after the probe began.

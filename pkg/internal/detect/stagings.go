@@ -19,7 +19,8 @@ type stagings struct {
 	broken   map[fault.Volume]*staging
 	serial   uint64
 
-	profiles func() profile.Table
+	profiles     func() profile.Table
+	unitUnmounts func(path string) bool
 	// handedOn has the drivers that have given a new pod a dead staging mount or, worse, a bare directory.
 	handedOn map[string]fault.Supply
 	// servedDirectly has the stagings during which a driver has served a volume with no staging mount.
@@ -30,7 +31,7 @@ type staging struct {
 	fault.Staging
 	// kept is the dead connection of a driver that keeps a mount for itself.
 	kept *conn
-	// A dead staging mount is settling while its daemon's supervisor may yet unmount it. The snapshot leaves it out.
+	// A dead staging mount is settling while its daemon's systemd unit may yet unmount it. The snapshot leaves it out.
 	settling  bool
 	settlesBy time.Time
 }
@@ -92,9 +93,12 @@ func isOnRecord(target string) bool { return !kubelet.TornDown(filepath.Dir(targ
 
 func (r *records) follow(suspected fault.Staging) {
 	s, volume := &r.stagings, suspected.Volume
-	b := &staging{Staging: suspected, settlesBy: suspected.Condition.Noticed.Add(supervisorTime)}
+	b := &staging{Staging: suspected}
 	if r.supply(b) == fault.Fresh {
 		return
+	}
+	if s.profileOf(volume.Driver).Restores == profile.RestoresMissing && s.unitUnmounts(b.Path) {
+		b.settlesBy = suspected.Condition.Noticed.Add(supervisorTime)
 	}
 	s.serial++
 	b.Serial = s.serial

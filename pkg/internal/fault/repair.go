@@ -1,11 +1,16 @@
 package fault
 
-import "errors"
+import (
+	"errors"
+	"slices"
+)
 
 // Repair is one job's mount work: a remount, if one is needed, and then the swaps.
 type Repair struct {
-	Remount    *Remount
-	Reattaches []Reattach
+	Remount *Remount
+	// Republished has the targets that kubelet has just published again, in place of a remount.
+	Republished []Target
+	Reattaches  []Reattach
 }
 
 // Repaired says what came of each step for each pod. A step that was not tried has no entry.
@@ -21,6 +26,8 @@ type Failure struct {
 	TryAgain bool
 	// NeedsNewPod is set if restarting a container would not help either.
 	NeedsNewPod bool
+	// Quiet is set if it gets no Event of its own.
+	Quiet bool
 }
 
 // FailureOf returns the failure for an error, which may be nil.
@@ -28,7 +35,7 @@ func FailureOf(err error) Failure {
 	if err == nil {
 		return Failure{}
 	}
-	return Failure{err.Error(), errors.Is(err, ErrTryAgain), errors.Is(err, ErrNeedsNewPod)}
+	return Failure{Text: err.Error(), TryAgain: errors.Is(err, ErrTryAgain), NeedsNewPod: errors.Is(err, ErrNeedsNewPod)}
 }
 
 // Reattach asks for a pod's dead mounts to be swapped for live ones: in its containers, and kubelet's binds on the host.
@@ -86,11 +93,20 @@ type Remount struct {
 	Targets []Target
 }
 
+// IsByKubelet reports whether it is kubelet that is to publish the volume again.
+func (r Remount) IsByKubelet() bool {
+	return slices.ContainsFunc(r.Targets, func(t Target) bool { return t.Republish })
+}
+
 // Target is a pod's mount of a volume. It is published again if it has a request.
 type Target struct {
 	Pod     PodUID
 	Name    string
 	Publish *Request
+	// Republish has it left bare instead, for kubelet's next call.
+	Republish bool
+	// Followed is set if a container of the pod has asked for the host's new mounts.
+	Followed bool
 }
 
 // Request is what kubelet takes from the API server for a call to stage or publish.

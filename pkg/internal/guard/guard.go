@@ -28,6 +28,8 @@ const (
 	quickPoll, slowPoll = 50 * time.Millisecond, 2 * time.Second
 	// While mounts change without pause, the guard takes one part in share of a processor, apart from a burst.
 	share, burst = 3, 300 * time.Millisecond
+	// A job's targets are sealed. While it changes their mounts faster than a pass takes, the guard rests for jobPause after each.
+	jobPause = 20 * time.Millisecond
 )
 
 // Options is what a Guard works with. The functions must not block.
@@ -56,6 +58,7 @@ type Guard struct {
 	// stagingSeals has the staging directories that were found sealed. Only an earlier release seals those.
 	stagingSeals []string
 	lastFailures map[string]bool // by path
+	anyClaimed   bool            // in the last pass
 }
 
 // New returns a guard, which does nothing until Run is called.
@@ -76,19 +79,20 @@ func (g *Guard) Order(orders fault.Orders) {
 // Report says what the guard has in hand.
 func (g *Guard) Report() fault.Guarded { return *g.report.Load() }
 
-// Claim keeps plugs off some targets, and their seals on, until the job calls release. It waits for a pass that is under way.
-func (g *Guard) Claim(claimed []fault.Target) (release func()) {
-	mark := func(isClaimed bool) {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		for _, c := range claimed {
-			t := g.target(g.Dir.Target(c.Pod, c.Name))
-			t.claimed, t.inspected = isClaimed, false
-		}
-		g.look.Raise()
+// Claim keeps plugs off some targets, and their seals on, until the job releases them. It waits for a pass that is under way.
+func (g *Guard) Claim(targets []fault.Target) { g.mark(targets, true) }
+
+// Release may be repeated.
+func (g *Guard) Release(targets []fault.Target) { g.mark(targets, false) }
+
+func (g *Guard) mark(targets []fault.Target, isClaimed bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, marked := range targets {
+		t := g.target(g.Dir.Target(marked.Pod, marked.Name))
+		t.claimed, t.inspected = isClaimed, false
 	}
-	mark(true)
-	return func() { mark(false) }
+	g.look.Raise()
 }
 
 // Run guards until ctx ends. It needs hostPID. It begins with the volumes that an earlier agent knew to be FUSE,
@@ -127,7 +131,7 @@ func (g *Guard) Run(ctx context.Context, known []fault.KnownVolume, remember fun
 func (g *Guard) keepWatch(ctx context.Context, mountsChanged <-chan struct{}) {
 	pace, lastChange := wake.Pace{Share: share, Burst: burst}, time.Now()
 	for ctx.Err() == nil {
-		began := threadTime()
+		began, version := threadTime(), g.Tables.Version()
 		var again <-chan time.Time
 		switch unsettled := g.pass(driversTime); {
 		case unsettled && time.Since(lastChange) < startTime:
@@ -135,7 +139,9 @@ func (g *Guard) keepWatch(ctx context.Context, mountsChanged <-chan struct{}) {
 		case unsettled:
 			again = time.After(slowPoll)
 		}
-		pace.Spend(ctx, threadTime()-began)
+		if pace.Spend(ctx, threadTime()-began); g.anyClaimed && g.Tables.Version() != version {
+			wake.Sleep(ctx, jobPause)
+		}
 		select {
 		case <-ctx.Done():
 		case <-mountsChanged:

@@ -2,6 +2,7 @@ package guard
 
 import (
 	"errors"
+	"slices"
 	"strings"
 	"time"
 
@@ -75,6 +76,7 @@ func (g *Guard) pass(patience time.Duration) (unsettled bool) {
 	p.liftSeals(targets)
 	p.liftStagingSeals(targets)
 	g.lastFailures = p.failures
+	g.anyClaimed = slices.ContainsFunc(targets, func(t *target) bool { return t.claimed })
 	g.publish(reportOn(targets))
 	return p.unsettled
 }

@@ -10,31 +10,31 @@ import (
 )
 
 // orderGuard gives the guard the settings as they are now.
-func (h *Healer) orderGuard() {
-	if h.Guard == nil {
+func (b *board) orderGuard() {
+	if b.Guard == nil {
 		return
 	}
-	cfg := h.Config.Current()
+	cfg := b.Config.Current()
 	orders := fault.Orders{
 		Off: cfg.DryRun || !cfg.ClearDeadMounts, Drivers: cfg.Drivers,
 		Excluded: map[fault.PodUID]bool{}, Bared: map[fault.VolumeID]bool{}, FUSE: map[fault.VolumeID]bool{},
 	}
-	for _, pod := range h.Pods.All() {
+	for _, pod := range b.Pods.All() {
 		if policy.Untouchable(pod, cfg) {
 			orders.Excluded[pod.Key] = true
 		}
 	}
-	for volume := range h.bared {
+	for volume := range b.bared {
 		orders.Bared[volume.ID()], orders.FUSE[volume.ID()] = true, true
 	}
-	for _, c := range h.scene.Plan.Cases {
+	for _, c := range b.scene.Plan.Cases {
 		for _, f := range c.Faults {
 			if f.State == fault.Dead && f.Where == fault.InContainer {
 				orders.FUSE[f.Volume.ID()] = true
 			}
 		}
 	}
-	h.Guard.Order(orders)
+	b.Guard.Order(orders)
 }
 
 // orderGuardBeforeSync gives the API server a moment to say which pods are excluded. If it is away, every pod is guarded.

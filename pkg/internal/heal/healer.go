@@ -23,8 +23,9 @@ type Healer struct {
 	jobs    sync.WaitGroup
 	polls   polls
 	// uninstalling pauses an agent that is stopping and will have no successor.
-	uninstalling bool
-	toldTaint    toldTaint
+	uninstalling  bool
+	toldTaint     toldTaint
+	resumeSurveys func() // is set during a burst
 }
 
 // New returns a healer, which does nothing until Run or Explain is called.
@@ -38,7 +39,7 @@ func New(opts Options) *Healer {
 		scene: &incident.Scene{
 			Situation: policy.Situation{
 				Config: opts.Config.Current(), Snapshot: &fault.Snapshot{}, Pods: opts.Pods, Removals: map[fault.PodUID]*policy.Removal{},
-				Repairs: map[fault.PodUID]policy.RepairProgress{}, Remounting: map[fault.Volume]bool{},
+				Repairs: map[fault.PodUID]policy.RepairProgress{}, Remounting: map[fault.Volume]bool{}, StagedAgain: map[fault.Volume]time.Time{},
 			},
 			Agenda: wake.NewAgenda(time.Now(), time.Time{}), Helped: map[fault.PodUID]error{},
 		},
@@ -84,9 +85,22 @@ func (h *Healer) loop(ctx, jobs context.Context, finished func() bool) {
 		if timer.Stop(); !h.scene.Next.IsZero() {
 			timer.Reset(time.Until(h.scene.Next))
 		}
-		if len(h.removals) > h.Parallel/2 {
-			h.sleep(ctx, burstPause)
-		}
+		h.giveWayToBurst(ctx)
+	}
+}
+
+// giveWayToBurst leaves the processor to a burst of deletions, which would otherwise get a pass for each answer and a survey besides.
+func (h *Healer) giveWayToBurst(ctx context.Context) {
+	switch {
+	case h.isInBurst() && h.resumeSurveys == nil:
+		h.resumeSurveys = h.Faults.Yield()
+	case !h.isInBurst() && h.resumeSurveys != nil:
+		h.resumeSurveys()
+		h.resumeSurveys = nil
+	}
+	lastPass := time.Since(h.scene.Now)
+	for next := time.Now().Add(min(max(burstPause, burstShare*lastPass), longestBurstPause)); h.isInBurst() && time.Now().Before(next) && ctx.Err() == nil; {
+		h.sleep(ctx, burstPoll)
 	}
 }
 

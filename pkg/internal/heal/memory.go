@@ -3,6 +3,7 @@ package heal
 import (
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
@@ -64,6 +65,7 @@ func (h *Healer) remember() {
 	}
 	maps.DeleteFunc(s.Repairs, func(pod fault.PodUID, r policy.RepairProgress) bool { return r.Running == 0 && h.Pods.Get(pod) == nil })
 	maps.DeleteFunc(s.Helped, func(pod fault.PodUID, _ error) bool { return h.Pods.Get(pod) == nil })
+	maps.DeleteFunc(s.StagedAgain, func(volume fault.Volume, _ time.Time) bool { return !isBroken(s.Snapshot, volume) })
 	h.rounds.ForgetOld(s.Now)
 	for volume, lastBroken := range h.bared {
 		switch {

@@ -20,6 +20,7 @@ type Faults interface {
 	Changed() <-chan struct{}
 	Resurvey()
 	Recheck()
+	Yield() (resume func())
 	Ask(fault.Questions)
 	Recollect(fault.Recollection)
 	Abort(ctx context.Context, connection uint64) error
@@ -35,7 +36,8 @@ type Mounts interface {
 // Guard keeps containers from writing to bare targets.
 type Guard interface {
 	Order(fault.Orders)
-	Claim([]fault.Target) (release func())
+	Claim([]fault.Target)
+	Release([]fault.Target)
 }
 
 // Journal stores what the next agent is to know.

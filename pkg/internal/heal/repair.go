@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -16,32 +17,44 @@ import (
 // repair gives the running pods of one volume a live mount: it has the driver remount if the host has none, and then swaps.
 // Once its helper has started, only its time limit ends it: a volume that is left halfway is worse off than before.
 func (b *board) repair(ctx context.Context, key jobKey) {
+	// The longer a driver has been failing, the less likely it is to be ready in the next moment.
+	if tryingSince := b.tryRepair(ctx, key); !tryingSince.IsZero() {
+		b.sleep(ctx, min(max(time.Since(tryingSince)/repairShare, firstRetry), repairPause))
+	}
+}
+
+// tryRepair returns since when pods have met failures that may pass, or zero if none has.
+func (b *board) tryRepair(ctx context.Context, key jobKey) (tryingSince time.Time) {
 	plan, what, release, err := b.prepareRepair(ctx, key)
 	if plan == nil {
-		return
+		return tryingSince
 	}
 	b.markRunning(plan, 1)
 	defer b.markRunning(plan, -1)
 
 	var result fault.Repaired
-	began := time.Now()
-	if err == nil {
-		result, err = b.runHelper(ctx, what)
-		release()
+	began, unsent := time.Now(), err != nil
+	if !unsent {
+		result, err = b.mend(ctx, what, release)
 	}
+	ofAll := fault.FailureOf(err)
+	// A Secret that is not granted is worth no warning if the driver heals the pods by itself. If it does not, their Events name that.
+	ofAll.Quiet = unsent && b.scene.Config.DriverSettings.Of(key.volume.Driver).Wait > 0
 	for _, change := range result.SetAside {
 		b.Reporter.MountChanged(change, plan.Pods())
 	}
 	if b.look(ctx) != nil {
-		return
+		return tryingSince
 	}
-	tryAgain := false
+	if _, stillBroken := b.scene.Snapshot.Stagings[plan.Volume]; plan.Stages && !unsent && !stillBroken {
+		b.scene.StagedAgain[plan.Volume] = time.Now()
+	}
 	for _, user := range plan.Users {
-		tryAgain = b.concludeRepair(key.kind, user, result, fault.FailureOf(err), began) || tryAgain
+		if b.concludeRepair(key.kind, user, result, ofAll, began) {
+			tryingSince = cmp.Or(b.scene.Repairs[user.Pod.Key].TryingSince, began)
+		}
 	}
-	if tryAgain {
-		b.sleep(ctx, repairPause)
-	}
+	return tryingSince
 }
 
 // prepareRepair builds kubelet's requests, and waits for room for a helper. The plan is nil if the job has been dropped.
@@ -74,10 +87,10 @@ func (b *board) prepareRepair(ctx context.Context, key jobKey) (plan *policy.Rep
 		return nil, what, nil, nil
 	}
 	if what.Remount != nil {
+		isNew := func(user policy.RepairUser) bool { return !read.Has(user.Pod.Key) }
+		plan = &policy.Repair{Volume: plan.Volume, Stages: plan.Stages, Users: slices.DeleteFunc(slices.Clone(plan.Users), isNew)}
 		what.Remount.Endpoint = b.scene.Snapshot.Drivers[key.volume.Driver].Endpoint
-		what.Remount.Targets = slices.DeleteFunc(what.Remount.Targets, func(t fault.Target) bool {
-			return !slices.ContainsFunc(plan.Users, func(user policy.RepairUser) bool { return user.Pod.Key == t.Pod })
-		})
+		what.Remount.Targets = slices.DeleteFunc(what.Remount.Targets, func(t fault.Target) bool { return !plan.Has(t.Pod) })
 	}
 	for _, user := range plan.Users {
 		if len(user.Reattach.Swaps) > 0 {
@@ -106,21 +119,37 @@ func (b *board) updateRepair(pod fault.PodUID, change func(*policy.RepairProgres
 	b.replan.Raise()
 }
 
-// runHelper leaves the guard to plug what a remount has left bare, and to lift its seals, however the helper ends.
-func (b *board) runHelper(ctx context.Context, what fault.Repair) (result fault.Repaired, err error) {
-	var targets []fault.Target
-	if what.Remount != nil {
-		if targets = what.Remount.Targets; len(targets) == 0 {
-			return result, fmt.Errorf("the API server no longer has the volume's pods as the agent knows them: %w", fault.ErrTryAgain)
-		}
-		b.bared[what.Remount.Volume] = time.Now()
-		if err := b.awaitPlan(ctx); err != nil { // which gives the guard its orders
-			return result, err
-		}
-		b.save()
+// mend leaves the guard to plug what a remount has left bare, and to lift its seals, however that ends. It releases the helper's place.
+func (b *board) mend(ctx context.Context, what fault.Repair, release func()) (result fault.Repaired, err error) {
+	release = sync.OnceFunc(release)
+	defer release()
+	if what.Remount == nil {
+		return b.runHelper(what)
 	}
+	targets := what.Remount.Targets
+	if len(targets) == 0 {
+		return result, fmt.Errorf("the API server no longer has the volume's pods as the agent knows them: %w", fault.ErrTryAgain)
+	}
+	b.bared[what.Remount.Volume] = time.Now()
+	b.unlocked(func() { b.Guard.Claim(targets) })
+	defer b.unlocked(func() { b.Guard.Release(targets) })
+	b.orderGuard()
+	if b.save(); ctx.Err() != nil {
+		return result, context.Cause(ctx)
+	}
+	if !what.Remount.IsByKubelet() {
+		return b.runHelper(what)
+	}
+	result, err = b.runHelper(fault.Repair{Remount: what.Remount})
+	if release(); err == nil {
+		b.republish(ctx, what, &result)
+	}
+	return result, err
+}
+
+func (b *board) runHelper(what fault.Repair) (result fault.Repaired, err error) {
 	b.unlocked(func() {
-		defer b.Guard.Claim(targets)()
+		defer b.Faults.Yield()()
 		ctx, cancel := context.WithTimeout(b.requests, repairTime)
 		defer cancel()
 		result, err = b.Mounts.Repair(ctx, what)
@@ -162,7 +191,9 @@ func (b *board) concludeRepair(kind policy.WorkKind, user policy.RepairUser, res
 		return true
 	default:
 		why := "the " + string(step) + " failed: " + failure.Text
-		b.Reporter.RepairFailed(*user.Case, step, why, progress.Failures == 0 || progress.Failed != step)
+		if !failure.Quiet {
+			b.Reporter.RepairFailed(*user.Case, step, why, progress.Failures == 0 || progress.Failed != step)
+		}
 		progress.Failed, progress.Why, progress.RetryAt = step, why, now.Add(policy.BackOff(progress.Failures))
 		progress.Failures, progress.TryingSince = progress.Failures+1, time.Time{}
 		progress.RestartIsFutile = progress.RestartIsFutile || failure.NeedsNewPod

@@ -91,3 +91,5 @@ func (b *board) awaitRetry(ctx context.Context, key jobKey, r *policy.Removal, f
 	r.Tries++
 	b.sleep(ctx, pause)
 }
+
+func (b *board) isInBurst() bool { return len(b.removals) > b.Parallel/2 }

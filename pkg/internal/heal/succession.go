@@ -74,6 +74,7 @@ func recordsOf(restages []journal.Restage) (records []*stagedRecord) {
 func (b *board) keepJournal(ctx context.Context) {
 	for saved := b.scene; b.Journal != nil && b.await(ctx, func() bool { return b.scene != saved }) == nil; {
 		b.sleep(ctx, journalDelay)
+		b.within(ctx, burstPatience, func() bool { return !b.isInBurst() })
 		saved = b.scene
 		b.save()
 	}

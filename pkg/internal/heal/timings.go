@@ -14,9 +14,11 @@ const (
 	maxRetryAfter = 30 * time.Second
 	// A pod that is not terminating this long after its removal was accepted is removed again.
 	removalCheck = 10 * time.Second
-	// In a burst, a pass for each answer would take the processor from the deletions.
-	burstPause = 3 * time.Millisecond
-	// Incidents are followed up during a burst too, but only after burstPatience.
+	// While a burst of deletions lasts, which is asked every burstPoll, passes are burstPause apart, or burstShare times as long as one takes.
+	burstPause, burstPoll, burstShare = 30 * time.Millisecond, 3 * time.Millisecond, 8
+	// Only a pass stops the deletions that are queued, as for a pause.
+	longestBurstPause = 200 * time.Millisecond
+	// Incidents are followed up and the journal is written during a burst too, but only after burstPatience.
 	burstPatience = time.Second
 	// A readiness gate changes once the pod's state has lasted for gateDelay.
 	gateDelay = time.Second
@@ -66,8 +68,11 @@ const (
 	maxHelpers, maxRepairs, maxChanges = 4, 3, 2
 	// A repair's helper has repairTime, of which its calls to the driver may take 45 s.
 	repairTime = time.Minute
-	// A failure that may pass, as any of a driver's may, is tried again after repairPause. It counts after repairPatience.
-	repairPause, repairPatience = 500 * time.Millisecond, 20 * time.Second
+	// A failure that may pass, as any of a driver's may, is tried again after one part in repairShare of the time
+	// that it has lasted, from firstRetry up to repairPause. It counts after repairPatience.
+	repairShare, repairPause, repairPatience = 10, 500 * time.Millisecond, 20 * time.Second
+	// kubelet is prompted to publish again every promptPause, and gets kubeletPatience, as the agent's own calls do. Unprompted, it syncs a pod every 60 to 90 s.
+	promptPause, kubeletPatience, kubeletsLongestSync = 5 * time.Second, 45 * time.Second, 100 * time.Second
 	// After promptRemounts whose daemons have not lasted, the next waits: from firstRemountPause, doubling up to lastRemountPause.
 	promptRemounts                      = 5
 	firstRemountPause, lastRemountPause = time.Second, time.Minute

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
-	"strings"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -107,11 +106,24 @@ func makeBare(path string) error {
 }
 
 func detach(path string, device fault.Device) error {
-	return withDead(path, device, func(mount int) error { return detachTop(mount, path) })
+	return withDead(path, device, hostTable, func(mount int, _ *mounts.Table) error { return detachTop(mount, path) })
+}
+
+// detachIfStillThere goes by an earlier table, since a reading for each of a volume's targets would take time with the square of their number.
+// It does nothing unless the path still has that table's dead FUSE mount. Whatever has been mounted inside that
+// since would go along, but a dead mount has no path to mount on unless the kernel has that cached.
+func detachIfStillThere(path string, earlier *mounts.Table) {
+	top, _ := earlier.Top(path)
+	_ = withDead(path, top.Device, func() (*mounts.Table, error) { return earlier, nil }, func(mount int, _ *mounts.Table) error {
+		if !ended(top) {
+			return errNotDead // a plug's number may have gone to a live connection
+		}
+		return detachTop(mount, path)
+	})
 }
 
 // The kernel detaches the topmost mount, even through a descriptor. One that
-// was stacked here in the microseconds since the table was read would go instead.
+// was stacked here in the microseconds since that was opened would go instead.
 func detachTop(mount int, path string) error {
 	if err := unix.Unmount(fmt.Sprint("/proc/thread-self/fd/", mount), unix.MNT_DETACH); err != nil {
 		return fmt.Errorf("detach %q: %w", path, err)
@@ -122,11 +134,7 @@ func detachTop(mount int, path string) error {
 // unblock never leaves the path bare: a container that follows the host would write to the node's disk at once.
 // So on a kernel that cannot mount beneath, the first dead mount stays beneath the plug.
 func unblock(path string, device fault.Device) error {
-	return withDead(path, device, func(dead int) error {
-		table, err := hostTable()
-		if err != nil {
-			return err
-		}
+	return withDead(path, device, hostTable, func(dead int, table *mounts.Table) error {
 		if stack := table.Stack(path); len(stack) > 1 && stack[1].Plug {
 			return detachTop(dead, path)
 		}
@@ -146,7 +154,7 @@ func unblock(path string, device fault.Device) error {
 }
 
 // withDead gives a call a descriptor of the mount at a path, if that is a device's, and it and all below it are dead.
-func withDead(path string, device fault.Device, call func(mount int) error) error {
+func withDead(path string, device fault.Device, readTable func() (*mounts.Table, error), call func(mount int, table *mounts.Table) error) error {
 	// The descriptor pins the mount, so its device number cannot go to another connection meanwhile.
 	fd, err := bare.Open(path)
 	if err != nil {
@@ -156,7 +164,7 @@ func withDead(path string, device fault.Device, call func(mount int) error) erro
 	if _, err := openControl(); err != nil {
 		return err
 	}
-	table, err := hostTable()
+	table, err := readTable()
 	if err != nil {
 		return err
 	}
@@ -165,12 +173,12 @@ func withDead(path string, device fault.Device, call func(mount int) error) erro
 		return fmt.Errorf("device %v is not mounted at %q", device, path)
 	}
 	// A detach takes along whatever is mounted below.
-	for m := range table.Visible(func(_ bool, at string) bool { return at == path || strings.HasPrefix(at, path+"/") }) {
+	for m := range table.Visible(func(_ bool, at string) bool { return fault.Within(at, path) }) {
 		if !m.Plug && !ended(m) {
 			return fmt.Errorf("the mount at %q is not dead", m.Path)
 		}
 	}
-	return call(fd)
+	return call(fd, table)
 }
 
 // ended is the kernel's word that a mount is dead.

@@ -5,19 +5,14 @@
 package hostmount
 
 import (
-	"bytes"
 	"context"
-	"encoding/gob"
 	"errors"
 	"fmt"
-	"os"
-	"os/exec"
 	"runtime"
-	"syscall"
-	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
+	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // HelperCommand is the argument with which the agent's binary must call Serve.
@@ -40,52 +35,69 @@ type reply struct {
 
 // Changer changes the mounts of kubelet's pods. It needs hostPID, CAP_SYS_ADMIN and CAP_SYS_CHROOT.
 // Its methods kill their helper and return as soon as ctx ends.
-type Changer struct{ Dir kubelet.Dir }
+type Changer struct {
+	dir   kubelet.Dir
+	spare chan *helper
+}
+
+// NewChanger returns one that starts a helper for each job, unless KeepSpare has one waiting.
+func NewChanger(dir kubelet.Dir) Changer { return Changer{dir, make(chan *helper)} }
+
+// KeepSpare has a helper wait for the next job until ctx ends. Starting one takes longer than most jobs do.
+func (c Changer) KeepSpare(ctx context.Context) {
+	runtime.LockOSThread() // see startHelper
+	defer runtime.UnlockOSThread()
+	for ; ctx.Err() == nil; wake.Sleep(ctx, sparePause) {
+		h, err := startHelper()
+		if err != nil {
+			continue // a job that meets the same error reports it
+		}
+		select {
+		case c.spare <- h:
+			<-h.ended
+		case <-h.exited:
+			h.end()
+		case <-ctx.Done():
+			h.end()
+		}
+	}
+}
 
 // Change returns the changes that were needed, and were made.
 func (c Changer) Change(ctx context.Context, changes []fault.MountChange) (made []fault.MountChange, err error) {
-	r, err := run(ctx, request{Dir: c.Dir, Changes: changes})
+	r, err := c.run(ctx, request{Dir: c.dir, Changes: changes})
 	return r.Made, err
 }
 
 // Repair leaves the targets of its remount sealed, and perhaps bare: the guard sees to those. An error is for all pods.
 func (c Changer) Repair(ctx context.Context, what fault.Repair) (fault.Repaired, error) {
-	r, err := run(ctx, request{Dir: c.Dir, Repair: &what})
+	r, err := c.run(ctx, request{Dir: c.dir, Repair: &what})
 	return r.Repaired, err
 }
 
 // Stop returns the containers that it has signalled.
 func (c Changer) Stop(ctx context.Context, what fault.Stop) ([]fault.Container, error) {
-	r, err := run(ctx, request{Dir: c.Dir, Stop: &what})
+	r, err := c.run(ctx, request{Dir: c.dir, Stop: &what})
 	return r.Stopped, err
 }
 
-func run(ctx context.Context, job request) (reply, error) {
-	var in bytes.Buffer
-	if err := gob.NewEncoder(&in).Encode(job); err != nil {
-		return reply{}, err
+func (c Changer) run(ctx context.Context, job request) (r reply, err error) {
+	if ctx.Err() != nil {
+		return reply{}, ctx.Err()
 	}
-	answers, out, err := os.Pipe()
-	if err != nil {
-		return reply{}, err
+	var h *helper
+	select {
+	case h = <-c.spare:
+	default:
+		runtime.LockOSThread() // see startHelper
+		defer runtime.UnlockOSThread()
+		if h, err = startHelper(); err != nil {
+			return reply{}, fmt.Errorf("start the mount helper: %w", err)
+		}
 	}
-	defer answers.Close()
-	// A helper must not work beside the next agent. The kernel kills it when the thread that started it ends.
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	cmd := exec.Command("/proc/self/exe", HelperCommand)
-	cmd.Args[0], cmd.Stdin, cmd.Stdout, cmd.SysProcAttr = "fusewatch", &in, out, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	err = cmd.Start()
-	_ = out.Close()
-	if err != nil {
-		return reply{}, fmt.Errorf("start the mount helper: %w", err)
-	}
-	defer context.AfterFunc(ctx, func() { _ = answers.SetReadDeadline(time.Now()) })()
-	var r reply
-	err = gob.NewDecoder(answers).Decode(&r)
-	reap(cmd, err == nil)
-	switch {
-	case errors.Is(err, os.ErrDeadlineExceeded):
+	defer h.end()
+	switch r, err = h.ask(ctx, job); {
+	case err != nil && ctx.Err() != nil:
 		return reply{}, fmt.Errorf("the mount helper has not finished: %w", ctx.Err())
 	case err != nil:
 		return reply{}, fmt.Errorf("the mount helper gave no answer: %w", err)
@@ -93,18 +105,5 @@ func run(ctx context.Context, job request) (reply, error) {
 		return r, errors.New(r.Failure.Text)
 	default:
 		return r, nil
-	}
-}
-
-// reap does not wait for long: a helper that is stuck in a hung daemon survives SIGKILL.
-func reap(cmd *exec.Cmd, answered bool) {
-	if !answered {
-		_ = cmd.Process.Kill()
-	}
-	exited := make(chan error, 1)
-	go func() { exited <- cmd.Wait() }()
-	select {
-	case <-exited:
-	case <-time.After(exitTime):
 	}
 }

@@ -24,11 +24,7 @@ func errHides(path string) error {
 
 // checkHidesNothing finds a mount that lay inside a dead one. The kernel drops that from the container's
 // table once a look-up has failed, and the pod's spec does not show it if a link in the image leads there.
-func (r *reattachment) checkHidesNothing(n *namespace, dead mounts.Attachment) error {
-	table, err := n.table()
-	if err != nil {
-		return err
-	}
+func (r *reattachment) checkHidesNothing(n *namespace, table *mounts.Table, dead mounts.Attachment) error {
 	paths, exact := r.mountPathsOf(n.process)
 	return n.do(func() error {
 		for _, declared := range paths {

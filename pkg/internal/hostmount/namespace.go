@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"runtime"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -12,12 +12,21 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
 )
 
-// namespace is a mount namespace, with a thread of its own in it. That thread's working directory is the
-// agent's own /proc. No other path is trusted there, since a container decides what its paths lead to.
+// namespace is a mount namespace that the helper's thread visits for one call at a time. Its working directory
+// is then the host's /proc. No other path is trusted there, since a container decides what its paths lead to.
 type namespace struct {
 	process kubelet.Process // one that is in it
-	calls   chan func()
+	fd      int
 }
+
+// home has descriptors of the host's mount namespace and of its /proc. They last as long as the helper.
+type home struct{ namespace, proc int }
+
+var openHome = sync.OnceValues(func() (home, error) {
+	namespace, namespaceErr := unix.Open("/proc/thread-self/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	proc, procErr := unix.Open("/proc", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
+	return home{namespace, proc}, errors.Join(namespaceErr, procErr)
+})
 
 func hostProcess() kubelet.Process { return kubelet.Process{PID: mounts.HostProcess()} }
 
@@ -28,7 +37,7 @@ var errForeign = errors.New("it belongs to another user namespace")
 // errEnded is for a process that has ended since it was listed.
 var errEnded = errors.New("the process has ended")
 
-// enter needs CAP_SYS_ADMIN and CAP_SYS_CHROOT. The caller must leave.
+// enter's caller must leave.
 func enter(process kubelet.Process) (*namespace, error) {
 	fd, err := unix.Open("/proc/"+process.PID+"/ns/mnt", unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ESRCH) {
@@ -36,24 +45,15 @@ func enter(process kubelet.Process) (*namespace, error) {
 	} else if err != nil {
 		return nil, fmt.Errorf("open the mount namespace of process %s: %w", process.PID, err)
 	}
-	defer unix.Close(fd)
+	n := &namespace{process, fd}
 	// Process IDs are reused.
 	if name, _ := os.Readlink(fmt.Sprint("/proc/self/fd/", fd)); process.Namespace != "" && name != process.Namespace {
+		n.leave()
 		return nil, errEnded
 	}
 	if !ownedByOurUsers(fd) {
-		return nil, errForeign
-	}
-	n := &namespace{process, make(chan func())}
-	go func() {
-		runtime.LockOSThread() // for good, so that the thread ends with this goroutine
-		for call := range n.calls {
-			call()
-		}
-	}()
-	if err := n.do(func() error { return moveThreadTo(fd) }); err != nil {
 		n.leave()
-		return nil, fmt.Errorf("enter the mount namespace of process %s: %w", process.PID, err)
+		return nil, errForeign
 	}
 	return n, nil
 }
@@ -68,28 +68,26 @@ func ownedByOurUsers(namespace int) bool {
 	return unix.Fstat(owner, &theirs) == nil && unix.Stat("/proc/self/ns/user", &ours) == nil && theirs.Ino == ours.Ino
 }
 
-func moveThreadTo(namespace int) error {
-	proc, err := unix.Open("/proc", unix.O_PATH|unix.O_DIRECTORY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return err
-	}
-	defer unix.Close(proc)
-	if err := unix.Unshare(unix.CLONE_FS); err != nil {
-		return err
-	}
-	if err := unix.Setns(namespace, unix.CLONE_NEWNS); err != nil {
-		return err
-	}
-	return unix.Fchdir(proc)
-}
+func (n *namespace) leave() { _ = unix.Close(n.fd) }
 
-func (n *namespace) leave() { close(n.calls) }
-
-// do runs a function in the namespace.
+// do runs a function in the namespace. It needs CAP_SYS_ADMIN and CAP_SYS_CHROOT, and the thread that mounts.InHost has set up.
 func (n *namespace) do(f func() error) error {
-	done := make(chan error)
-	n.calls <- func() { done <- f() }
-	return <-done
+	host, err := openHome()
+	if err == nil {
+		err = unix.Setns(n.fd, unix.CLONE_NEWNS)
+	}
+	if err != nil {
+		return fmt.Errorf("enter the mount namespace of process %s: %w", n.process.PID, err)
+	}
+	defer func() {
+		if err := unix.Setns(host.namespace, unix.CLONE_NEWNS); err != nil {
+			panic(err) // the helper must not take a container's paths for the host's
+		}
+	}()
+	if err := unix.Fchdir(host.proc); err != nil {
+		return err
+	}
+	return f()
 }
 
 // table has paths from the namespace's root, whatever root its processes have chosen.

@@ -9,6 +9,7 @@ import (
 	"path"
 	"slices"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -25,6 +26,7 @@ type reattachment struct {
 	live map[fault.Device][]liveVolume // by the dead connection
 
 	processes []kubelet.Process
+	err       error
 }
 
 // liveVolume is the host's live mount of a volume.
@@ -37,76 +39,81 @@ type liveVolume struct {
 
 // reattach says for each pod whether its containers have been seen to have only live mounts of the volumes. It may be repeated.
 func reattach(ctx context.Context, dir kubelet.Dir, pods []fault.Reattach) map[fault.PodUID]fault.Failure {
-	results, asked := map[fault.PodUID]fault.Failure{}, map[fault.Device]error{}
-	var prepared []*reattachment
+	var all []*reattachment
 	// With kubelet's binds first, a container that starts after the processes have been listed gets a live mount.
 	for _, what := range pods {
 		r := &reattachment{Reattach: what, dir: dir, live: map[fault.Device][]liveVolume{}}
-		err := r.findSources()
-		if err == nil {
-			err = r.renewBinds()
-		}
-		if results[r.Pod] = fault.FailureOf(err); err == nil {
-			prepared = append(prepared, r)
+		if all, r.err = append(all, r), r.findSources(); r.err == nil {
+			r.err = r.renewBinds()
 		}
 	}
-	processes := dir.ProcessesByPod()
-	for _, r := range prepared {
-		r.processes = processes[r.Pod]
-		err := r.swapInContainers()
-		if err == nil {
-			err = r.checkAnswers(ctx, asked)
+	processes := sync.OnceValue(dir.ProcessesByPod)
+	for _, r := range all {
+		if r.err == nil {
+			r.processes = processes()[r.Pod]
+			r.err = r.swapInContainers()
 		}
-		results[r.Pod] = fault.FailureOf(err)
+	}
+	results, asked := map[fault.PodUID]fault.Failure{}, daemons{}
+	for _, r := range all {
+		if r.err == nil {
+			r.err = r.checkAnswers(ctx, asked)
+		}
+		results[r.Pod] = fault.FailureOf(r.err)
 	}
 	return results
 }
 
 func (r *reattachment) swapInContainers() error {
-	deadVolumes := under(r.isDeadVolume)
 	foreign, err := inEachContainer(r.processes, func(n *namespace) error {
-		if err := n.untilNoneIsLeft(deadVolumes, func(stack []mounts.Attachment) error { return r.swapInContainer(n, stack) }); err != nil {
-			return err
-		}
-		return r.swapStandIns(n)
+		return n.untilNoneIsLeft(func(table *mounts.Table) []swapping {
+			if swaps := r.swapsOfDead(n, table); len(swaps) > 0 {
+				return swaps
+			}
+			return r.swapsOfStandIns(n, table)
+		})
 	})
 	for _, process := range foreign {
-		if table, err := process.Mounts(); errors.Is(err, mounts.ErrTooLarge) || err == nil && len(deadVolumes(table)) > 0 {
+		if table, err := process.Mounts(); errors.Is(err, mounts.ErrTooLarge) || err == nil && len(r.deadVolumes(table)) > 0 {
 			return fmt.Errorf("%v has a mount in a user namespace there", process)
 		}
 	}
 	return err
 }
 
-// swapStandIns is for a container that has started while its volume had a seal, or the plug that lets a daemon start.
-func (r *reattachment) swapStandIns(n *namespace) error {
+func (r *reattachment) swapsOfDead(n *namespace, table *mounts.Table) (swaps []swapping) {
+	for _, stack := range r.deadVolumes(table) {
+		swaps = append(swaps, func() error { return r.swapInContainer(n, table, stack) })
+	}
+	return swaps
+}
+
+// swapsOfStandIns is for a container that has started while its volume had a seal, or the plug that lets a daemon start.
+func (r *reattachment) swapsOfStandIns(n *namespace, table *mounts.Table) (swaps []swapping) {
 	for dead, volumes := range r.live {
 		for _, v := range volumes {
-			err := n.untilNoneIsLeft(r.standInsFor(v, dead), func(old []mounts.Attachment) error {
-				if err := checkSwappable(old, r.host); err != nil {
-					return err
-				}
-				return n.swap(old, v.source, propagationLike(old[len(old)-1]))
-			})
-			if err != nil {
-				return err
+			for _, old := range r.standInsFor(v, dead, table) {
+				swaps = append(swaps, func() error {
+					if err := checkSwappable(old, r.host); err != nil {
+						return err
+					}
+					return n.swap(old, v.source, propagationLike(old[len(old)-1]))
+				})
 			}
 		}
 	}
-	return nil
+	return swaps
 }
 
-func (r *reattachment) standInsFor(v liveVolume, dead fault.Device) func(*mounts.Table) [][]mounts.Attachment {
-	return func(table *mounts.Table) [][]mounts.Attachment {
-		if place, _ := r.dir.Locate(v.root); place.Kind == fault.CSI {
-			return stacksOn(r.host.FolderBeneath(v.root), table)
-		}
-		if v.mount.On.Device != dead {
-			return nil
-		}
-		// A plug stays beneath the daemon's mount, so a container that has that on top is as it should be.
-		return slices.DeleteFunc(stacksOn(v.mount.On, table), func(stack []mounts.Attachment) bool { return len(stack) > 1 })
+func (r *reattachment) standInsFor(v liveVolume, dead fault.Device, table *mounts.Table) [][]mounts.Attachment {
+	if place, _ := r.dir.Locate(v.root); place.Kind == fault.CSI {
+		return stacksOn(r.host.FolderBeneath(v.root), table)
 	}
+	if v.mount.On.Device != dead {
+		return nil
+	}
+	// A plug stays beneath the daemon's mount, so a container that has that on top is as it should be.
+	return slices.DeleteFunc(stacksOn(v.mount.On, table), func(stack []mounts.Attachment) bool { return len(stack) > 1 })
 }
 
 func (r *reattachment) findSources() (err error) {
@@ -131,11 +138,31 @@ func (r *reattachment) findSources() (err error) {
 	return nil
 }
 
-func (r *reattachment) isDead(m mounts.Mount) bool { return r.live[m.Device] != nil && ended(m) }
+// deadStacks finds the stacks at some paths whose topmost mount is of one of the dead connections.
+func (r *reattachment) deadStacks(table *mounts.Table, at func(path string) bool) (stacks [][]mounts.Attachment) {
+	for m := range table.Visible(func(fuse bool, path string) bool { return fuse && at(path) }) {
+		if r.live[m.Device] != nil && ended(m) {
+			stacks = append(stacks, table.Stack(m.Path))
+		}
+	}
+	return stacks
+}
 
-// isDeadVolume leaves out kubelet's own mounts, which a pod sees if it has a folder above them.
-func (r *reattachment) isDeadVolume(m mounts.Mount) bool {
-	return r.isDead(m) && !strings.Contains(m.Path, string(r.dir)+"/")
+// deadVolumes leaves out kubelet's own mounts, which a pod sees if it has a folder above them.
+func (r *reattachment) deadVolumes(table *mounts.Table) [][]mounts.Attachment {
+	return r.deadStacks(table, func(path string) bool { return !strings.Contains(path, string(r.dir)+"/") })
+}
+
+// deadBinds are those on the host from which kubelet starts containers: of subPaths, and of local volumes.
+func (r *reattachment) deadBinds(host *mounts.Table) [][]mounts.Attachment {
+	folder := r.dir.PodFolder(r.Pod)
+	return r.deadStacks(host, func(path string) bool {
+		if !fault.Within(path, folder) {
+			return false
+		}
+		place, known := r.dir.Locate(path)
+		return known && !place.Nested && (place.Kind == fault.SubPath || place.Kind == fault.HostPath)
+	})
 }
 
 // sourceFor finds the folder that a dead mount had, in the volume that lies closest above it.
@@ -162,18 +189,6 @@ func (r *reattachment) sourceFor(dead mounts.Mount) (found source, err error) {
 	return found, nil
 }
 
-// under finds the stacks whose topmost mount is a wanted one of FUSE.
-func under(wanted func(mounts.Mount) bool) func(*mounts.Table) [][]mounts.Attachment {
-	return func(table *mounts.Table) (stacks [][]mounts.Attachment) {
-		for m := range table.Visible(func(fuse bool, _ string) bool { return fuse }) {
-			if wanted(m) {
-				stacks = append(stacks, table.Stack(m.Path))
-			}
-		}
-		return stacks
-	}
-}
-
 // deadPart returns the dead mounts at the top of a stack.
 func deadPart(stack []mounts.Attachment) []mounts.Attachment {
 	if i := slices.IndexFunc(stack, func(m mounts.Attachment) bool { return !ended(m.Mount) }); i >= 0 {
@@ -182,7 +197,7 @@ func deadPart(stack []mounts.Attachment) []mounts.Attachment {
 	return stack
 }
 
-func (r *reattachment) swapInContainer(n *namespace, stack []mounts.Attachment) error {
+func (r *reattachment) swapInContainer(n *namespace, table *mounts.Table, stack []mounts.Attachment) error {
 	// This comes first, since it also rules a restart out.
 	if err := r.checkKeepsAccess(n, stack[0]); err != nil {
 		return err
@@ -190,7 +205,7 @@ func (r *reattachment) swapInContainer(n *namespace, stack []mounts.Attachment) 
 	if err := checkSwappable(deadPart(stack), r.host); err != nil {
 		return err
 	}
-	if err := r.checkHidesNothing(n, stack[0]); err != nil {
+	if err := r.checkHidesNothing(n, table, stack[0]); err != nil {
 		return err
 	}
 	return r.swap(n, stack, r.propagationOf(n.process, stack[0]))
@@ -225,22 +240,25 @@ func (r *reattachment) propagationOf(process kubelet.Process, old mounts.Attachm
 	}
 }
 
-// renewBinds is for the binds from which kubelet starts containers: of subPaths, and of local volumes.
 func (r *reattachment) renewBinds() error {
+	if len(r.deadBinds(r.host)) == 0 {
+		return nil
+	}
 	host, err := enter(hostProcess())
 	if err != nil {
 		return err
 	}
 	defer host.leave()
-	isDeadBind := func(m mounts.Mount) bool {
-		place, known := r.dir.Locate(m.Path)
-		return known && place.Pod == r.Pod && !place.Nested && (place.Kind == fault.SubPath || place.Kind == fault.HostPath) && r.isDead(m)
-	}
-	return host.untilNoneIsLeft(under(isDeadBind), func(stack []mounts.Attachment) error {
-		if canMountBeneath() {
-			return r.swap(host, stack, follower)
+	return host.untilNoneIsLeft(func(table *mounts.Table) (swaps []swapping) {
+		for _, stack := range r.deadBinds(table) {
+			swaps = append(swaps, func() error {
+				if canMountBeneath() {
+					return r.swap(host, stack, follower)
+				}
+				return r.rebind(host, stack[0])
+			})
 		}
-		return r.rebind(host, stack[0])
+		return swaps
 	})
 }
 
@@ -268,14 +286,11 @@ func (r *reattachment) rebind(host *namespace, old mounts.Attachment) error {
 	return unix.MoveMount(clone, "", unix.AT_FDCWD, old.Path, unix.MOVE_MOUNT_F_EMPTY_PATH)
 }
 
-// checkAnswers asks each daemon whose mount the containers have been given, unless it has been asked for another pod.
-func (r *reattachment) checkAnswers(ctx context.Context, asked map[fault.Device]error) error {
+// checkAnswers asks each daemon whose mount the containers have been given. It may have ended since its remount was checked.
+func (r *reattachment) checkAnswers(ctx context.Context, asked daemons) error {
 	for _, volumes := range r.live {
 		for _, v := range volumes {
-			if _, known := asked[v.mount.Device]; !known {
-				asked[v.mount.Device] = awaitAnswer(ctx, v.mount)
-			}
-			if err := asked[v.mount.Device]; err != nil {
+			if err := asked.ask(ctx, v.mount)(); err != nil {
 				return fmt.Errorf("%w: %w", err, fault.ErrTryAgain)
 			}
 		}

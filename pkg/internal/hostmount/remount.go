@@ -1,12 +1,12 @@
 package hostmount
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"path/filepath"
 	"slices"
-	"sync"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/bare"
@@ -14,29 +14,26 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 	"github.com/fusewatch/fusewatch/pkg/internal/mounts"
-	"github.com/fusewatch/fusewatch/pkg/internal/probe"
 )
 
 // remounting has a driver mount one volume again. kubelet knows nothing of that, and may start or stop a pod at any moment.
 // The volume's own targets are sealed throughout. The guard takes the bare staging directory off any target that gets it.
 type remounting struct {
 	fault.Remount
-	dir     kubelet.Dir
-	disk    *bare.Disk
-	plugin  *drivers.Plugin
-	changed chan struct{} // is sent to after each change of the host's mounts
+	dir    kubelet.Dir
+	disk   *bare.Disk
+	plugin *drivers.Plugin
 
-	hadMount map[fault.PodUID]bool
-	results  map[fault.PodUID]fault.Failure
-	setAside []fault.MountChange
+	hadMount  map[fault.PodUID]bool
+	published []publication
+	results   map[fault.PodUID]fault.Failure
+	setAside  []fault.MountChange
 }
 
-// remount has no result for a target that it has not got round to, or that kubelet has unpublished.
-func remount(ctx context.Context, dir kubelet.Dir, what fault.Remount) (map[fault.PodUID]fault.Failure, []fault.MountChange) {
-	r := &remounting{
-		Remount: what, dir: dir, disk: bare.NewDisk(dir), changed: make(chan struct{}),
-		hadMount: map[fault.PodUID]bool{}, results: map[fault.PodUID]fault.Failure{},
-	}
+// remount returns the targets for which it has come to a call, which the caller must check, and what came of the others.
+// It has no result for a target that it has not got round to, or that kubelet has unpublished.
+func remount(ctx context.Context, dir kubelet.Dir, what fault.Remount) ([]publication, fault.Repaired) {
+	r := &remounting{Remount: what, dir: dir, disk: bare.NewDisk(dir), hadMount: map[fault.PodUID]bool{}, results: map[fault.PodUID]fault.Failure{}}
 	defer r.disk.Close()
 	if err := r.run(ctx); err != nil {
 		for _, t := range r.Targets {
@@ -45,7 +42,7 @@ func remount(ctx context.Context, dir kubelet.Dir, what fault.Remount) (map[faul
 			}
 		}
 	}
-	return r.results, r.setAside
+	return r.published, fault.Repaired{Remounted: r.results, SetAside: r.setAside}
 }
 
 func (r *remounting) run(ctx context.Context) (err error) {
@@ -55,15 +52,6 @@ func (r *remounting) run(ctx context.Context) (err error) {
 		return err
 	}
 	defer r.plugin.Close()
-	watch, err := followHost()
-	if err != nil {
-		return err
-	}
-	var notifier sync.WaitGroup
-	defer notifier.Wait()
-	defer cancel()
-	notifier.Go(func() { watch.Notify(ctx, r.changed) })
-
 	r.sealTargets()
 	if r.Stage != nil && len(r.Targets) > 0 {
 		if err := r.stage(ctx); err != nil {
@@ -134,7 +122,11 @@ func (r *remounting) stage(ctx context.Context) error {
 	if err := r.plugin.Stage(ctx, r.Volume.Handle, path, request); err != nil {
 		return err
 	}
-	err = checkMounted(ctx, "NodeStageVolume", path)
+	// Azure blob's stage mounts nothing for a volume that needs a token, which only a publish carries. The guard sees to any other driver.
+	if unstaged == nil && isBare(path) && r.IsByKubelet() {
+		return nil
+	}
+	err = daemons{}.checkMounted(ctx, "NodeStageVolume", path)()
 	if err != nil && unstaged != nil {
 		return fmt.Errorf("%w, after %w", err, unstaged)
 	}
@@ -156,17 +148,24 @@ func (r *remounting) checkAllDead() error {
 }
 
 func (r *remounting) publishAll(ctx context.Context) error {
+	before, err := hostTable()
+	if err != nil {
+		return err
+	}
 	began := time.Now()
 	for _, t := range r.Targets {
 		switch {
-		case t.Publish == nil:
+		case t.Publish == nil && !t.Republish:
 			r.results[t.Pod] = fault.Failure{}
-		case time.Since(began) < publishingTime && !r.isUnpublished(t):
-			err := r.publish(ctx, t)
-			if errors.Is(err, drivers.ErrBusy) {
+		case time.Since(began) >= publishingTime, r.isUnpublished(t):
+		case t.Republish:
+			_, _, err := r.vacate(ctx, t, before)
+			r.results[t.Pod] = fault.FailureOf(err)
+		default:
+			err := r.publish(ctx, t, before)
+			if r.published = append(r.published, publication{t, err}); errors.Is(err, drivers.ErrBusy) {
 				return err
 			}
-			r.results[t.Pod] = fault.FailureOf(err)
 		}
 	}
 	return nil
@@ -174,66 +173,44 @@ func (r *remounting) publishAll(ctx context.Context) error {
 
 // isUnpublished tells kubelet's unmount of a target, which comes once the pod has no process, from a driver's.
 func (r *remounting) isUnpublished(t fault.Target) bool {
-	_, mounted := topAt(r.dir.TargetPath(t.Pod, t.Name))
-	return r.hadMount[t.Pod] && !mounted && len(r.dir.ProcessesByPod()[t.Pod]) == 0
+	return r.hadMount[t.Pod] && isBare(r.dir.TargetPath(t.Pod, t.Name)) && len(r.dir.ProcessesByPod()[t.Pod]) == 0
 }
 
-func (r *remounting) publish(ctx context.Context, t fault.Target) error {
+// vacate leaves a target sealed and bare, unless it has a live mount. Most drivers do nothing if it has any, dead or not.
+func (r *remounting) vacate(ctx context.Context, t fault.Target, before *mounts.Table) (request fault.Request, live bool, err error) {
 	path := r.dir.TargetPath(t.Pod, t.Name)
-	request, err := withContext(*t.Publish, filepath.Dir(path), r.Volume)
-	if err != nil {
-		return err
+	if request, err = withContext(*cmp.Or(t.Publish, &fault.Request{}), filepath.Dir(path), r.Volume); err != nil {
+		return request, false, err
 	}
-	// Most drivers do nothing if the target has a mount, dead or not.
-	if live, err := empty(ctx, path); live || err != nil {
-		return err
-	}
-	published := make(chan error, 1)
-	go func() {
-		published <- r.plugin.Publish(ctx, r.Volume.Handle, r.dir.StagingPath(r.Volume), path, request)
-	}()
-	if err := r.restrictOnceMounted(t, published); err != nil {
-		return err
-	}
-	return checkMounted(ctx, "NodePublishVolume", path)
+	detachIfStillThere(path, before)
+	live, err = empty(ctx, path)
+	return request, live, err
 }
 
-// restrictOnceMounted waits for a call to publish. A driver may mount long before it answers.
-func (r *remounting) restrictOnceMounted(t fault.Target, published <-chan error) (err error) {
-	path, restricted := r.dir.TargetPath(t.Pod, t.Name), false
-	for answered := false; !answered; {
-		select {
-		case failure := <-published:
-			answered, err = true, errors.Join(failure, err)
-		case <-r.changed:
-		}
-		if top, _ := topAt(path); top.IsFUSE() && !restricted {
-			host, _ := hostTable()
-			restricted, err = true, errors.Join(err, restrictFollowers(host.FolderBeneath(path), r.dir.ProcessesByPod()[t.Pod]))
-		}
+func (r *remounting) publish(ctx context.Context, t fault.Target, before *mounts.Table) error {
+	request, live, err := r.vacate(ctx, t, before)
+	if live || err != nil {
+		return err
 	}
-	return err
+	call := func() error {
+		return r.plugin.Publish(ctx, r.Volume.Handle, r.dir.StagingPath(r.Volume), r.dir.TargetPath(t.Pod, t.Name), request)
+	}
+	if t.Followed {
+		return restrictOnceMounted(r.dir, t, call)
+	}
+	return call()
 }
 
 // empty detaches a path's dead mounts. If it finds one that is not dead, the error says whether that works.
 func empty(ctx context.Context, path string) (live bool, err error) {
+	if isBare(path) {
+		return false, nil
+	}
 	if err := makeBare(path); !errors.Is(err, errNotDead) {
 		return false, err
 	}
 	top, _ := topAt(path)
 	return true, awaitAnswer(ctx, top)
-}
-
-// checkMounted believes the mount table and the daemon, and not the plugin's answer.
-func checkMounted(ctx context.Context, call, path string) error {
-	top, mounted := topAt(path)
-	if !mounted || !top.IsFUSE() {
-		return fault.MayPass(fmt.Errorf("%s said OK, but no FUSE file system is mounted", call))
-	}
-	if err := awaitAnswer(ctx, top); err != nil {
-		return fault.MayPass(fmt.Errorf("%s said OK, but %w", call, err))
-	}
-	return nil
 }
 
 // withContext adds what only kubelet's record has. It fails if that is not the volume's.
@@ -246,25 +223,4 @@ func withContext(request fault.Request, folder string, volume fault.Volume) (fau
 		request.MountOptions = append(slices.Clone(request.MountOptions), fmt.Sprintf("context=%q", record.SELinuxContext))
 	}
 	return request, nil
-}
-
-// awaitAnswer probes a daemon. It leaves a thread behind if that does not answer.
-func awaitAnswer(ctx context.Context, m mounts.Mount) error {
-	if !m.IsFUSE() {
-		return fmt.Errorf("the mount at %q is not FUSE", m.Path)
-	}
-	ctx, cancel := context.WithTimeout(ctx, answerTime)
-	defer cancel()
-	m.InHost = true
-	answer := make(chan probe.Result, 1)
-	go func() { answer <- probe.Once(m) }()
-	select {
-	case <-ctx.Done():
-		return errors.New("the new daemon does not answer")
-	case result := <-answer:
-		if result.Outcome != probe.Answered {
-			return fmt.Errorf("the new mount does not work: %s", result.Detail)
-		}
-		return nil
-	}
 }

@@ -6,10 +6,8 @@ import (
 	"fmt"
 	"io"
 	"runtime/debug"
-	"slices"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
-	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
 )
 
 // Serve is the helper process's main function. It does one job.
@@ -32,26 +30,4 @@ func Serve(ctx context.Context, in io.Reader, out io.Writer) error {
 		return err
 	}))
 	return gob.NewEncoder(out).Encode(answer)
-}
-
-func repair(ctx context.Context, dir kubelet.Dir, what fault.Repair) (result fault.Repaired, err error) {
-	// A volume is of no use to running containers unless it can be swapped in.
-	if err := canSwap(); err != nil {
-		return result, err
-	}
-	if what.Remount != nil {
-		result.Remounted, result.SetAside = remount(ctx, dir, *what.Remount)
-	}
-	var due []fault.Reattach
-	for _, pod := range what.Reattaches {
-		if failure, tried := result.Remounted[pod.Pod]; !awaitsRemount(pod) || tried && failure.Text == "" {
-			due = append(due, pod)
-		}
-	}
-	result.Reattached = reattach(ctx, dir, due)
-	return result, nil
-}
-
-func awaitsRemount(pod fault.Reattach) bool {
-	return slices.ContainsFunc(pod.Swaps, func(swap fault.Swap) bool { return swap.Live == "" })
 }

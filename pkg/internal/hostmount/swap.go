@@ -207,19 +207,22 @@ func checkSwappable(old []mounts.Attachment, host *mounts.Table) error {
 // maxReadings bounds how often a table is read again, because the container has changed it or has moved a mount point.
 const maxReadings = 5
 
-// untilNoneIsLeft hands each stack of mounts that it finds to replace. It ends on a reading of the table that shows none.
-func (n *namespace) untilNoneIsLeft(find func(*mounts.Table) [][]mounts.Attachment, replace func([]mounts.Attachment) error) error {
+// swapping makes one swap.
+type swapping func() error
+
+// untilNoneIsLeft makes the swaps that a reading of the table calls for. It ends on a reading that calls for none.
+func (n *namespace) untilNoneIsLeft(find func(*mounts.Table) []swapping) error {
 	for range maxReadings {
 		table, err := n.table()
 		if err != nil {
 			return err
 		}
-		stacks := find(table)
-		if len(stacks) == 0 {
+		swaps := find(table)
+		if len(swaps) == 0 {
 			return nil
 		}
-		for _, stack := range stacks {
-			if err := replace(stack); err != nil && !errors.Is(err, errMoved) {
+		for _, swap := range swaps {
+			if err := swap(); err != nil && !errors.Is(err, errMoved) {
 				return err
 			}
 		}

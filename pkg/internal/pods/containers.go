@@ -46,13 +46,22 @@ func trimMount(mount corev1.VolumeMount, container *corev1.Container, status cor
 	return m
 }
 
-func trimContainers(pod *corev1.Pod) (all []fault.Container) {
+func allContainers(pod *corev1.Pod) []corev1.Container {
 	containers := slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
 	for _, ephemeral := range pod.Spec.EphemeralContainers {
 		containers = append(containers, corev1.Container(ephemeral.EphemeralContainerCommon))
 	}
+	return containers
+}
+
+func followsHost(pod *corev1.Pod) bool {
+	propagates := func(mount corev1.VolumeMount) bool { return propagationOf(mount) != policy.NoPropagation }
+	return slices.ContainsFunc(allContainers(pod), func(c corev1.Container) bool { return slices.ContainsFunc(c.VolumeMounts, propagates) })
+}
+
+func trimContainers(pod *corev1.Pod) (all []fault.Container) {
 	statuses := slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses, pod.Status.EphemeralContainerStatuses)
-	for i, container := range containers {
+	for i, container := range allContainers(pod) {
 		status := statusOfContainer(container.Name, statuses)
 		isRegular := i >= len(pod.Spec.InitContainers) && i < len(pod.Spec.InitContainers)+len(pod.Spec.Containers)
 		restarts := isRegular && pod.Spec.RestartPolicy == corev1.RestartPolicyAlways

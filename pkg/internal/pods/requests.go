@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 
+	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -22,21 +23,32 @@ import (
 // Requests builds what kubelet would send to stage and publish a volume for some pods.
 // The result has Secrets, and is to be dropped after use. It leaves out a pod that has gone or is ending.
 func Requests(ctx context.Context, client rest.Interface, node string, repair *policy.Repair) (fault.Remount, error) {
-	r := &requestReader{client: client, node: node, volume: repair.Volume, volumes: map[string]*corev1.PersistentVolume{}, secrets: map[corev1.SecretReference]map[string]string{}}
-	remount := fault.Remount{Volume: repair.Volume}
-	if err := r.readDriver(ctx); err != nil {
+	r := &requestReader{
+		client: client, node: node, volume: repair.Volume,
+		pods: map[string]*corev1.Pod{}, volumes: map[string]*corev1.PersistentVolume{}, secrets: map[corev1.SecretReference]map[string]string{},
+	}
+	// The containers are broken meanwhile, so what does not depend on another answer is read at once.
+	var reads errgroup.Group
+	reads.Go(func() error { return r.readDriver(ctx) })
+	reads.Go(func() error { return r.readPods(ctx, repair.Pods()) })
+	if first := repair.Users[0]; MayHaveClaim(first.Pod, first.Name) {
+		_, _ = r.readPersistentVolume(ctx, first.Name) // a request that needs it meets the error again
+	}
+	if err := reads.Wait(); err != nil {
 		return fault.Remount{}, err
 	}
+
+	remount := fault.Remount{Volume: repair.Volume}
 	// kubelet has staged the volume for the first of its pods.
 	byAge := func(a, b policy.RepairUser) int { return a.Pod.Arrived.Compare(b.Pod.Arrived) }
 	for _, user := range slices.SortedStableFunc(slices.Values(repair.Users), byAge) {
-		pod := &corev1.Pod{}
-		err := r.get(ctx, "/api/v1", user.Pod.Namespace, "pods", user.Pod.Name, pod)
-		if apierrors.IsNotFound(err) || err == nil && (string(pod.UID) != user.Pod.UID || pod.DeletionTimestamp != nil || finished(pod)) {
+		pod := r.pods[user.Pod.UID]
+		if pod == nil || pod.DeletionTimestamp != nil || finished(pod) {
 			continue
 		}
-		target := fault.Target{Pod: user.Pod.Key, Name: user.Name}
-		if err == nil && !user.Replaced {
+		var err error
+		target := fault.Target{Pod: user.Pod.Key, Name: user.Name, Followed: followsHost(pod), Republish: !user.Replaced && isTrue(r.driver.RequiresRepublish)}
+		if !user.Replaced && !target.Republish {
 			target.Publish, err = r.toPublish(ctx, pod, target)
 		}
 		if err == nil && repair.Stages && remount.Stage == nil {
@@ -58,19 +70,21 @@ type requestReader struct {
 
 	driver     storagev1.CSIDriverSpec
 	attachment *storagev1.VolumeAttachment
+	pods       map[string]*corev1.Pod // by UID
 	volumes    map[string]*corev1.PersistentVolume
 	secrets    map[corev1.SecretReference]map[string]string
 }
 
 const storageAPI = "/apis/storage.k8s.io/v1"
 
-func (r *requestReader) get(ctx context.Context, api, namespace, resource, name string, into runtime.Object) error {
-	err := r.client.Get().AbsPath(api).NamespaceIfScoped(namespace, namespace != "").Resource(resource).Name(name).Do(ctx).Into(into)
+func (r *requestReader) get(ctx context.Context, api, resource, name string, into runtime.Object) error {
+	return explainRead(r.client.Get().AbsPath(api).Resource(resource).Name(name).Do(ctx).Into(into), resource, name)
+}
+
+func explainRead(err error, resource, name string) error {
 	switch {
 	case err == nil:
 		return nil
-	case apierrors.IsForbidden(err) && resource == "secrets":
-		return fmt.Errorf("the agent may not read the volume's Secret; add {namespace: %.63q, name: %.253q} to the chart's repairSecrets", namespace, name)
 	case apierrors.IsForbidden(err):
 		return fmt.Errorf("the agent may not get %s; the chart grants that unless its config.repair is never", resource)
 	case apierrors.IsNotFound(err), Refused(err):
@@ -80,13 +94,39 @@ func (r *requestReader) get(ctx context.Context, api, namespace, resource, name 
 	}
 }
 
+// readPods makes one request for each namespace.
+func (r *requestReader) readPods(ctx context.Context, wanted []*policy.Pod) error {
+	names := map[string][]string{}
+	for _, pod := range wanted {
+		names[pod.Namespace] = append(names[pod.Namespace], pod.Name)
+	}
+	for namespace, names := range names {
+		request := r.client.Get().Namespace(namespace).Resource("pods")
+		if len(names) == 1 {
+			request.Param("fieldSelector", "metadata.name="+names[0])
+		} else {
+			// The API server's cache has an index by node. etcd has none, and would be read for the whole namespace.
+			request.Param("fieldSelector", "spec.nodeName="+r.node).Param("resourceVersion", "0")
+		}
+		var list corev1.PodList
+		err := request.Do(ctx).Into(&list)
+		if err != nil {
+			return explainRead(err, "pods", names[0])
+		}
+		for i, pod := range list.Items {
+			r.pods[string(pod.UID)] = &list.Items[i]
+		}
+	}
+	return nil
+}
+
 func (r *requestReader) readDriver(ctx context.Context) error {
 	var driver storagev1.CSIDriver
-	if err := r.get(ctx, storageAPI, "", "csidrivers", r.volume.Driver, &driver); err != nil && !apierrors.IsNotFound(err) {
+	if err := r.get(ctx, storageAPI, "csidrivers", r.volume.Driver, &driver); err != nil && !apierrors.IsNotFound(err) {
 		return err
 	}
-	if r.driver = driver.Spec; len(r.driver.TokenRequests) > 0 {
-		return errors.New(`the driver wants pods' service account tokens, which only kubelet may request; set "remount: false" for it in driverSettings, and have its pods replaced`)
+	if r.driver = driver.Spec; len(r.driver.TokenRequests) > 0 && !isTrue(r.driver.RequiresRepublish) {
+		return errors.New(`the driver wants pods' service account tokens, which only kubelet may request, and lacks requiresRepublish; set "remount: false" for it in driverSettings, and have its pods replaced`)
 	}
 	return nil
 }
@@ -99,7 +139,7 @@ func (r *requestReader) readAttachment(ctx context.Context) (map[string]string, 
 	if r.attachment == nil {
 		name := fmt.Sprintf("csi-%x", sha256.Sum256([]byte(r.volume.Handle+r.volume.Driver+r.node)))
 		r.attachment = &storagev1.VolumeAttachment{}
-		if err := r.get(ctx, storageAPI, "", "volumeattachments", name, r.attachment); err != nil {
+		if err := r.get(ctx, storageAPI, "volumeattachments", name, r.attachment); err != nil {
 			return nil, err
 		}
 	}
@@ -114,27 +154,31 @@ func (r *requestReader) readSecret(ctx context.Context, which *corev1.SecretRefe
 		return nil, nil
 	}
 	if r.secrets[*which] == nil {
-		var secret corev1.Secret
-		if err := r.get(ctx, "/api/v1", which.Namespace, "secrets", which.Name, &secret); err != nil {
+		values, err := readSecret(ctx, r.client, r.node, *which)
+		if err != nil {
 			return nil, err
 		}
-		r.secrets[*which] = map[string]string{}
-		for key, value := range secret.Data {
-			r.secrets[*which][key] = string(value)
-		}
+		r.secrets[*which] = values
 	}
 	return r.secrets[*which], nil
 }
 
-// readVolume makes the part of a request that staging and publishing have in common.
-func (r *requestReader) readVolume(ctx context.Context, pod *corev1.Pod, name string) (*fault.Request, *corev1.PersistentVolume, error) {
-	volume := r.volumes[name]
-	if volume == nil {
-		volume = &corev1.PersistentVolume{}
-		if err := r.get(ctx, "/api/v1", "", "persistentvolumes", name, volume); err != nil {
-			return nil, nil, err
+func (r *requestReader) readPersistentVolume(ctx context.Context, name string) (*corev1.PersistentVolume, error) {
+	if r.volumes[name] == nil {
+		volume := &corev1.PersistentVolume{}
+		if err := r.get(ctx, "/api/v1", "persistentvolumes", name, volume); err != nil {
+			return nil, err
 		}
 		r.volumes[name] = volume
+	}
+	return r.volumes[name], nil
+}
+
+// readVolume makes the part of a request that staging and publishing have in common.
+func (r *requestReader) readVolume(ctx context.Context, pod *corev1.Pod, name string) (*fault.Request, *corev1.PersistentVolume, error) {
+	volume, err := r.readPersistentVolume(ctx, name)
+	if err != nil {
+		return nil, nil, err
 	}
 	source := volume.Spec.CSI
 	if source == nil || source.Driver != r.volume.Driver || source.VolumeHandle != r.volume.Handle {
@@ -148,7 +192,6 @@ func (r *requestReader) readVolume(ctx context.Context, pod *corev1.Pod, name st
 	if modes := volume.Spec.AccessModes; len(modes) > 0 {
 		request.AccessMode = fault.AccessMode(modes[0])
 	}
-	var err error
 	request.Attachment, err = r.readAttachment(ctx)
 	return request, volume, err
 }

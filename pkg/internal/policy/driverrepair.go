@@ -18,13 +18,35 @@ func (p *planner) repairBy(pod *Pod, f fault.Fault) time.Time {
 		return f.Kept.Since.Add(holderPatience) // the repair is over, and only the process can help
 	}
 	wait := p.Config.DriverSettings.Of(f.Volume.Driver).Wait
-	remounted := p.Repairs[pod.Key].LastRemount.After(f.Noticed)
-	if wait == 0 || f.Plug || remounted || p.goesWithPeers[pod.Key] || p.beyondRepair(pod, f) {
+	progress := p.Repairs[pod.Key]
+	// A plug that a failed remount has left stands for the dead mount, which the driver may still repair.
+	neverHadMount := f.Plug && progress.Failed != Remount
+	remounted := Latest(progress.LastRemount, p.StagedAgain[f.Volume]).After(f.Noticed)
+	if !p.driverWouldRepair(pod, f) || neverHadMount || remounted || p.goesWithPeers[pod.Key] || p.isForgotten(f.Volume) {
 		return f.Noticed
 	}
 	// Each step that the driver is seen to take earns it time for the next, up to a second wait.
 	extended := f.Mended.Add(min(wait, repairStepTime))
 	return Latest(f.Noticed.Add(wait), Earliest(extended, f.Noticed.Add(2*wait)))
+}
+
+// driverWouldRepair reports whether a fault's driver makes repairs of its own that can get to a pod.
+func (p *planner) driverWouldRepair(pod *Pod, f fault.Fault) bool {
+	return p.Config.DriverSettings.Of(f.Volume.Driver).Wait > 0 && !p.beyondRepair(pod, f)
+}
+
+// onlyDriverHeals reports whether a volume has a user that the agent may neither repair nor replace.
+func (p *planner) onlyDriverHeals(v *StagedVolume) bool {
+	return v != nil && slices.ContainsFunc(v.Users, func(pod *Pod) bool {
+		cannotBeSwapped := slices.ContainsFunc(pod.Volumes, PodVolume.hidesAMount)
+		return !pod.Terminating() && (Untouchable(pod, p.Config) || cannotBeSwapped && p.eligible(&Case{Pod: pod}).Action == Spare)
+	})
+}
+
+// isForgotten reports whether a plugin that repairs only what it remembers has started since a volume was staged.
+func (p *planner) isForgotten(volume fault.Volume) bool {
+	staged := p.Snapshot.Stagings[volume].ID.Born
+	return p.Config.DriverSettings.Of(volume.Driver).Forgets && staged != 0 && p.Snapshot.Drivers[volume.Driver].Started.After(time.Unix(0, staged))
 }
 
 // driverMayRepair reports whether the wait for a driver's own repair still lasts, and until when.
@@ -140,7 +162,11 @@ func (p *planner) asPeer(c *Case) Verdict {
 	delete(p.goesWithPeers, pod.Key)
 	c.Job = judged.Job
 	isRepaired := len(p.overlaidFaults(pod)) > 0
-	staysAnyway := isRepaired && p.Config.Repair != config.RepairNever && prefersRepair(judged)
+	awaited := slices.IndexFunc(c.Faults, func(f fault.Fault) bool {
+		_, may := p.driverMayRepair(pod, f)
+		return may && Curable(f)
+	})
+	staysAnyway := (isRepaired || awaited >= 0) && p.Config.Repair != config.RepairNever && prefersRepair(judged)
 	if verdict.Action != Spare && !staysAnyway && !p.usesBrokenStaging(pod) {
 		return verdict
 	}
@@ -148,10 +174,8 @@ func (p *planner) asPeer(c *Case) Verdict {
 	if isRepaired {
 		return Verdict{Action: Spare, Reason: SharedRepair, Detail: detail}
 	}
-	for _, f := range c.Faults {
-		if by, may := p.driverMayRepair(pod, f); may && Curable(f) {
-			return Verdict{Action: Wait, Reason: DriverRepair, Detail: detail, Until: by}
-		}
+	if awaited >= 0 {
+		return Verdict{Action: Wait, Reason: DriverRepair, Detail: detail, Until: p.repairBy(pod, c.Faults[awaited])}
 	}
 	return Verdict{Action: Ignore} // it has no repair to lose
 }

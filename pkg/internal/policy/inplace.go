@@ -68,6 +68,11 @@ func (r *Repair) Pods() (all []*Pod) {
 	return all
 }
 
+// Has reports whether the repair is for a pod.
+func (r *Repair) Has(pod fault.PodUID) bool {
+	return slices.ContainsFunc(r.Users, func(user RepairUser) bool { return user.Pod.Key == pod })
+}
+
 func (r *Repair) cases() (all []*Case) {
 	for _, user := range r.Users {
 		all = append(all, user.Case)
@@ -157,6 +162,8 @@ func (p *planner) wishFor(c *Case) wish {
 		return wholeRepair
 	case p.Config.Repair == config.RepairNever && c.Verdict.Action != Spare:
 		return noRepair // only a spared pod's Event mentions repair, and asking further could cost a look-up
+	case slices.ContainsFunc(c.Faults, func(f fault.Fault) bool { return p.driverWouldRepair(c.Pod, f) }):
+		return wholeRepair // the pod stays, as it would have, and no known driver begins as soon
 	case p.eligible(c).Action == Spare, c.Verdict.Reason == DriverMountDead && c.Verdict.Action == Spare, prefersRepair(c):
 		return wholeRepair
 	case c.Verdict.Reason == UserInTheWay, c.Verdict.Reason == ClearingOff, c.Verdict.Reason == RestagingOff:

@@ -41,6 +41,8 @@ type Situation struct {
 	Repairs  map[fault.PodUID]RepairProgress
 	// Remounting has the volumes that a remount is staging again.
 	Remounting map[fault.Volume]bool
+	// StagedAgain has when one last did so, while a pod still has a fault on the volume.
+	StagedAgain map[fault.Volume]time.Time
 
 	// Gate is nil for a plan that will not be carried out, which then assumes that nothing holds its work up.
 	Gate *Gate

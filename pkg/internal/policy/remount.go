@@ -83,8 +83,8 @@ func (p *planner) withBystander(pod *Pod, f fault.Fault, r *Repair) (PodVolume, 
 // awaitRemount returns the reason not to call the driver yet, or nothing.
 func (p *planner) awaitRemount(pod *Pod, f fault.Fault, r *Repair) Verdict {
 	driver, staging := p.Snapshot.Drivers[f.Volume.Driver], p.Snapshot.Stagings[f.Volume]
-	// The agent's calls would race with the driver's own repair.
-	if by, may := p.driverMayRepair(pod, f); may {
+	// After an unstage, a driver repairs only the targets that have been published again.
+	if by, may := p.driverMayRepair(pod, f); may && r.Stages && p.onlyDriverHeals(p.plan.StagedVolumes[f.Volume]) {
 		return Verdict{Action: Wait, Reason: DriverRepair, Until: by}
 	}
 	// A driver whose pod is not going to be replaced may yet mount again when it is asked to.

@@ -45,6 +45,8 @@ type Profile struct {
 	Reach     Reach
 	Restores  Restores
 	HoldUntil HoldUntil
+	// Forgets is set if its own repair is only for volumes that the running plugin has staged.
+	Forgets bool
 	// NoHold is a user's order never to taint the node for this driver, whatever the agent sees.
 	NoHold bool
 	// NoRemount keeps the agent from asking the driver to mount a volume again.
@@ -65,7 +67,7 @@ var Unknown = Profile{Reach: All, Restores: RestoresNothing, HoldUntil: Unstage}
 // builtIn has the known drivers. docs/drivers.md gives the reason for each row.
 var builtIn = Table{
 	"ru.yandex.s3.csi":               {Reach: All, Restores: RestoresMissing, HoldUntil: Unstage},
-	"seaweedfs-csi-driver":           {Wait: 45 * time.Second, Reach: All, Restores: RestoresNothing, HoldUntil: Unstage},
+	"seaweedfs-csi-driver":           {Wait: 45 * time.Second, Reach: All, Restores: RestoresNothing, HoldUntil: Unstage, Forgets: true},
 	"csi.juicefs.com":                {Wait: 30 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
 	"fuse.csi.fluid.io":              {Wait: 15 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
 	"cvmfs.csi.cern.ch":              {Wait: 45 * time.Second, Reach: All, Restores: RestoresDead, HoldUntil: Unstage},

@@ -113,7 +113,7 @@ soak: checked guests images
 
 bench: guests images
 	go build -o $(cache)/bin/bench ./test/bench
-	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst reattach crowd status idle
+	$(sandbox) bench -plot docs/latency.svg verdict guest deletion burst storm reattach crowd status idle
 	for part in guard kind kind-repair requests; do $(sandbox) --docker bench $$part || exit; done
 
 rig:

@@ -7,7 +7,7 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
-// cost is what an agent and its helper take while nothing changes.
+// cost is what an agent and its helpers take while nothing changes.
 type cost struct {
 	startUp, cpu time.Duration
 	pssMiB       float64
@@ -18,14 +18,13 @@ type cost struct {
 // Its processes stay until the sandbox ends, so nothing else can be measured after it.
 func idle(t rig.T) {
 	b := &bed{Node: rig.NewNode(t, rig.StartAPIServer(t))}
-	rig.Write(t, b.Dir+"/config.yaml", "repair: never") // so that a pod with no owner stays broken
 	var small cost
 	running := 0
 	for _, count := range []int{100, 1000} {
 		b.runPods(t, count-running)
 		running = count
 		started := time.Now()
-		b.agent = b.StartAgent(b.Kubeconfig, "--config", b.Dir+"/config.yaml")
+		b.agent = b.StartAgent(b.Kubeconfig)
 		b.agent.AwaitConnections(count, "healthy")
 		startUp := time.Since(started)
 		well := b.measureCost()
@@ -59,7 +58,7 @@ func (b *bed) runPods(t rig.T, count int) {
 
 func (b *bed) measureSpared(staged bool) cost {
 	v := b.StartVolume(staged)
-	user := v.User(rig.Unowned)
+	user := v.User(rig.Annotated("report"))
 	time.Sleep(time.Second)
 	v.Kill()
 	b.AwaitEvent(b.T, b.Namespace, user.UID, "FusePodSpared")

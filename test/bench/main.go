@@ -19,7 +19,7 @@ var (
 )
 
 var parts = map[string]func(rig.T){
-	"verdict": verdict, "guest": guest, "deletion": deletion, "burst": burst, "reattach": reattach, "crowd": crowd, "guard": guard,
+	"verdict": verdict, "guest": guest, "deletion": deletion, "burst": burst, "storm": storm, "reattach": reattach, "crowd": crowd, "guard": guard,
 	"status": status, "idle": idle, "kind": replaceInKind, "kind-repair": repairInKind, "requests": requests,
 }
 

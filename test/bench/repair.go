@@ -90,11 +90,16 @@ func reattach(t rig.T) {
 	row("The host's path is live again, to a read in the container", "the swap alone", c, "p50 within 10 ms", lag(c) <= 10*time.Millisecond)
 }
 
-// crowd times the repair of one staged volume with a container in each of 100 pods.
+// crowd times the repair of one staged volume with a container in each of many pods.
 func crowd(t rig.T) {
-	const count, rounds = 100, 5
 	api := rig.StartAPIServer(t)
-	var c rig.Comparison
+	few, many := repairCrowd(t, api, 25), repairCrowd(t, api, 100)
+	row("25 containers on one staged volume, to the last read", besideTheScript, few, "at least a quarter of the next row's time", 4*few.Agent.Percentile(50) >= many.Agent.Percentile(50))
+	row("100 containers on one staged volume, to the last read", besideTheScript, many, "p50 within 1.25x", ratio(many, 50) <= 1.25)
+}
+
+func repairCrowd(t rig.T, api *rig.API, count int) (c rig.Comparison) {
+	const rounds = 9
 	for round := range 2 * rounds {
 		rig.Scope(t, func(t rig.T) {
 			b, v := newRepairBed(t, api, true, "")
@@ -104,7 +109,7 @@ func crowd(t rig.T) {
 			time.Sleep(2 * time.Second)
 			if round%2 == 0 {
 				c.Agent = append(c.Agent, timeToReads(t, v.Kill, containers...))
-				b.agent.AwaitMetric(count, "fusewatch_incident_duration_seconds_count", "repaired_in_place")
+				b.agent.AwaitMetric(float64(count), "fusewatch_incident_duration_seconds_count", "repaired_in_place")
 				return
 			}
 			b.agent.Kill()
@@ -112,7 +117,7 @@ func crowd(t rig.T) {
 			c.Floor = append(c.Floor, timeToReads(t, func() { v.Kill(); script.repair(containers...) }, containers...))
 		})
 	}
-	row(fmt.Sprintf("%d containers on one staged volume, to the last read", count), besideTheScript, c, "p50 within 1.25x", ratio(c, 50) <= 1.25)
+	return c
 }
 
 // repairInKind times one container's repair, with kubelet, containerd and the chart.

@@ -28,12 +28,12 @@ func TestValuesShapeTheManifests(t *testing.T) {
 	const secrets = `--set-json repairSecrets=[{"namespace":"a","name":"one"},{"namespace":"b","name":"three"},{"namespace":"a","name":"2"}]`
 	for flags, c := range map[string]struct{ with, without []string }{
 		"": {
-			[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes]", "[leases]", "ValidatingAdmissionPolicyBinding", "kind: ResourceQuota", "fargate", "csidrivers", "impersonate-on:associated-node:get"},
+			[]string{"verbs: [delete]", "pods/status", "[jobs]", "[nodes], verbs: [get", "[leases]", "ValidatingAdmissionPolicyBinding", "kind: ResourceQuota", "fargate", "csidrivers", "impersonate-on:associated-node:get"},
 			[]string{readsSecrets, "verbs: [impersonate]", "eviction", "PodMonitor", "openshift"},
 		},
 		reused + " --set config.method=evict":           {[]string{"[pods/status]", "kind: ResourceQuota"}, []string{"affinity"}},
 		noGate + "--set config.method=evict":            {[]string{"pods/eviction"}, []string{"verbs: [delete]", "[pods/status]"}},
-		"--set config.restage=false":                    {nil, []string{"[nodes]", "kind: Role\n"}},
+		"--set config.restage=false":                    {nil, []string{"[nodes], verbs: [get", "kind: Role\n"}},
 		noGate + "--set config.ownerKinds={ReplicaSet}": {nil, []string{"[jobs]", "[pods/status]"}},
 		"--namespace kube-system":                       {[]string{"verbs: [get, list, create"}, []string{"ResourceQuota"}},
 		"--namespace kube-system --kube-version 1.29.0": {nil, []string{"leases", "FUSEWATCH_DAEMONSET"}},

@@ -232,7 +232,7 @@ func awaitMountHelper(t *testing.T, agent *rig.Agent) (pid int) {
 	t.Helper()
 	// A spare one has no socket.
 	rig.Eventually(t, "a mount helper to call the driver", func() bool {
-		for _, pid = range helpersOf(agent) {
+		for _, pid = range rig.MountHelpersOf(agent.PID) {
 			if descriptors := rig.Run(t, "ls", "-l", fmt.Sprint("/proc/", pid, "/fd")); strings.Contains(descriptors, "socket:") {
 				return true
 			}

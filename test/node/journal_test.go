@@ -145,7 +145,7 @@ func TestASuccessorFinishesARemountAtAnyStep(t *testing.T) {
 			user, agent := v.User(rig.Unowned), s.startRepairing()
 			agent.AwaitConnections(1, "healthy")
 			resume := v.KillAndStopAt(point)
-			helpers := helpersOf(agent)
+			helpers := rig.MountHelpersOf(agent.PID)
 			agent.Kill()
 			rig.Eventually(t, "the helper to die with its agent", func() bool { return !rig.Exists(fmt.Sprint("/proc/", helpers[0], "/root/")) })
 			if rig.TypeAt(t, user.Target) == "" && !immutable(t, user.Target) {

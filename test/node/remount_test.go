@@ -16,18 +16,8 @@ import (
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
-// helpersOf lists the processes that change mounts for an agent.
-func helpersOf(agent *rig.Agent) (pids []int) {
-	for _, pid := range rig.Family(agent.PID) {
-		if command, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline")); strings.Contains(string(command), "mount-helper") {
-			pids = append(pids, pid)
-		}
-	}
-	return pids
-}
-
 func signalHelpers(agent *rig.Agent, signal syscall.Signal) {
-	for _, pid := range helpersOf(agent) {
+	for _, pid := range rig.MountHelpersOf(agent.PID) {
 		_ = syscall.Kill(pid, signal)
 	}
 }
@@ -209,10 +199,12 @@ func TestASpareHelperThatIsKilledCostsNoRepair(t *testing.T) {
 	v := s.StartVolume(false)
 	user, agent := v.User(rig.Unowned), s.startRepairing()
 	agent.AwaitConnections(1, "healthy")
-	rig.Eventually(t, "a spare helper", func() bool { return len(helpersOf(agent)) == 1 })
-	first := helpersOf(agent)[0]
+	rig.Eventually(t, "a spare helper", func() bool { return len(rig.MountHelpersOf(agent.PID)) == 1 })
+	first := rig.MountHelpersOf(agent.PID)[0]
 	signalHelpers(agent, syscall.SIGKILL)
-	rig.Eventually(t, "another", func() bool { return slices.ContainsFunc(helpersOf(agent), func(pid int) bool { return pid != first }) })
+	rig.Eventually(t, "another", func() bool {
+		return slices.ContainsFunc(rig.MountHelpersOf(agent.PID), func(pid int) bool { return pid != first })
+	})
 	v.Kill()
 	if s.awaitRepaired(user); len(s.events(user.UID, "FuseRepairFailed")) > 0 {
 		t.Error("the first attempt has failed")

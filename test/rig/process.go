@@ -175,8 +175,25 @@ func Family(pid int) []int {
 }
 
 // UsageOf measures a process and its children. CPU leaves out threads that have ended.
-func UsageOf(pid int) (u Usage) {
-	for _, id := range Family(pid) {
+func UsageOf(pid int) Usage { return usageOfAll(Family(pid)) }
+
+// LastingUsageOf leaves out an agent's mount helpers, each of which lasts for one job. The agent is at rest if it has just the spare one.
+func LastingUsageOf(agent int) (u Usage, atRest bool) {
+	helpers := MountHelpersOf(agent)
+	u = usageOfAll(slices.DeleteFunc(Family(agent), func(pid int) bool { return slices.Contains(helpers, pid) }))
+	return u, len(helpers) == 1 && slices.Equal(helpers, MountHelpersOf(agent))
+}
+
+// MountHelpersOf lists the processes that change mounts for an agent, or wait to.
+func MountHelpersOf(agent int) []int {
+	return slices.DeleteFunc(Family(agent), func(pid int) bool {
+		command, _ := os.ReadFile(fmt.Sprint("/proc/", pid, "/cmdline"))
+		return !strings.Contains(string(command), "mount-helper")
+	})
+}
+
+func usageOfAll(processes []int) (u Usage) {
+	for _, id := range processes {
 		dir := fmt.Sprint("/proc/", id)
 		threads, _ := filepath.Glob(dir + "/task/*/schedstat")
 		for _, thread := range threads {

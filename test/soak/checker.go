@@ -129,6 +129,14 @@ func (c *checker) expectDeletion(fault func(), pods ...types.UID) {
 	}
 }
 
+func (c *checker) lastingUsage(agent int) (usage rig.Usage) {
+	rig.Eventually(c.t, "the agent to have no job, and a spare helper", func() (atRest bool) {
+		usage, atRest = rig.LastingUsageOf(agent)
+		return atRest
+	})
+	return usage
+}
+
 // expectNoGrowth compares an agent at rest after warming up with itself at rest at the end.
 // Go keeps the threads that a burst needed, and its heap swings with the collector.
 func (c *checker) expectNoGrowth(before, after rig.Usage) {

@@ -110,7 +110,7 @@ func (r *kindRun) atRest() rig.Usage {
 	r.wait(func() bool {
 		return rig.SumMetric(r.Metrics(r.T, r.Node), "fusewatch_connections") == float64(cap(r.bystanders))
 	})
-	return rig.UsageOf(rig.FindProcess(r.T, agentCommand))
+	return r.lastingUsage(rig.FindProcess(r.T, agentCommand))
 }
 
 func (r *kindRun) stop(random *rand.Rand) {

@@ -160,11 +160,11 @@ func (r *nodeRun) doubleAgent(random *rand.Rand) {
 func (r *nodeRun) atRest() rig.Usage {
 	r.wait(func() bool { return r.agent.Metric("fusewatch_connections") == float64(cap(r.bystanders)) })
 	// Probes and requests in flight hold descriptors for a moment.
-	least := rig.UsageOf(r.agent.PID)
+	least := r.lastingUsage(r.agent.PID)
 	for range 20 {
 		r.proxy.CloseIdle()
 		time.Sleep(100 * time.Millisecond)
-		if now := rig.UsageOf(r.agent.PID); now.Descriptors < least.Descriptors {
+		if now := r.lastingUsage(r.agent.PID); now.Descriptors < least.Descriptors {
 			least = now
 		}
 	}

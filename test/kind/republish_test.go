@@ -16,6 +16,7 @@ func publishedByKubelet(driver string, attributes ...string) func(*testing.T, *r
 	return func(t *testing.T, s *rig.Scene) {
 		volume := s.Volume(driver, attributes...)
 		pods := awaitEach(volume, s.StatefulSet(rig.UsingClaim(volume), witnessed(s)), s.BarePod(rig.UsingClaim(volume), witnessed(s)))
+		awaitLastSync(s, volume)
 		s.Kill(t, s.Node, volume)
 		for _, pod := range pods {
 			awaitRepaired(s, pod, volume)
@@ -31,6 +32,16 @@ func publishedByKubelet(driver string, attributes ...string) func(*testing.T, *r
 		awaitNoSeal(s, volume)
 		clearAndWantNothingLeft(s, volume)
 	}
+}
+
+// awaitLastSync waits out the syncs that follow a pod's start. Each of them publishes, and would need no prompt.
+func awaitLastSync(s *rig.Scene, volume string) {
+	s.T.Helper()
+	rig.Within(s.T, 2*time.Minute, "a pause in kubelet's calls", func() bool {
+		before := len(callsFor(s, volume, "NodePublishVolume"))
+		time.Sleep(5 * time.Second)
+		return len(callsFor(s, volume, "NodePublishVolume")) == before
+	})
 }
 
 // After a publish that fails, both the driver and kubelet try to remove a bare target. kubelet would remove its record too.

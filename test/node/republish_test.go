@@ -4,6 +4,7 @@ package node
 
 import (
 	"net/http"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -123,4 +124,24 @@ func TestAPodWhosePromptIsRefusedHoldsNoOtherUp(t *testing.T) {
 	s.start(neverScan).AwaitConnections(1, "healthy")
 	v.Kill()
 	s.awaitPrompt(other)
+}
+
+// At each of a pod's syncs, kubelet empties the record of such a volume, and then writes it.
+func TestARecordThatKubeletIsRewritingFailsNoRepair(t *testing.T) {
+	s := newScene(t)
+	v := s.republished(false)
+	user := v.User(rig.Unowned)
+	s.start(neverScan).AwaitConnections(1, "healthy")
+	record := filepath.Dir(user.Target) + "/vol_data.json"
+	whole := rig.Read(t, record)
+	rig.Write(t, record, "")
+	v.Kill()
+	time.Sleep(500 * time.Millisecond)
+	rig.Write(t, record, whole)
+	s.awaitPrompt(user)
+	rig.Serve(t, nil, user.Target)
+	s.awaitRepaired(user)
+	if failures := s.events(user.UID, "FuseRepairFailed"); len(failures) > 0 {
+		t.Error(failures[0].Message)
+	}
 }

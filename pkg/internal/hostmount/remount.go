@@ -139,8 +139,9 @@ func (r *remounting) checkAllDead() error {
 	if err != nil {
 		return err
 	}
-	for _, use := range r.dir.CSIUses() {
-		if top, _ := table.Top(use.Path); use.Volume == r.Volume && top.IsFUSE() && !ended(top) {
+	for _, use := range r.dir.Targets() {
+		record, _ := kubelet.AwaitRecord(filepath.Dir(use.Path))
+		if top, _ := table.Top(use.Path); record.Volume == r.Volume && top.IsFUSE() && !ended(top) {
 			return fmt.Errorf("the mount of the volume at %q is not dead, so the volume may not be unstaged", use.Path)
 		}
 	}
@@ -215,7 +216,7 @@ func empty(ctx context.Context, path string) (live bool, err error) {
 
 // withContext adds what only kubelet's record has. It fails if that is not the volume's.
 func withContext(request fault.Request, folder string, volume fault.Volume) (fault.Request, error) {
-	record, err := kubelet.ReadRecord(folder)
+	record, err := kubelet.AwaitRecord(folder)
 	if err != nil || record.Volume != volume {
 		return request, fmt.Errorf("kubelet has no record of the volume in %q", folder)
 	}

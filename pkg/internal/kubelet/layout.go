@@ -229,7 +229,7 @@ func (d Dir) CSIUses() (uses []fault.Use) {
 
 // ReadVolume reads the vol_data.json in a folder. kubelet does not write it atomically.
 func ReadVolume(folder string) (fault.Volume, error) {
-	record, err := ReadRecord(folder)
+	record, err := readRecord(folder)
 	return record.Volume, err
 }
 
@@ -240,8 +240,24 @@ type Record struct {
 	SELinuxContext string
 }
 
-// ReadRecord is ReadVolume for all that is of use.
-func ReadRecord(folder string) (Record, error) {
+// AwaitRecord is for one who acts on a single reading. At each publish, kubelet empties the file and then writes it.
+func AwaitRecord(folder string) (Record, error) {
+	for {
+		record, err := readRecord(folder)
+		if !errors.Is(err, io.EOF) || !isFresh(filepath.Join(folder, recordName)) {
+			return record, err
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
+// isFresh reports whether kubelet may still be about to write a file that it has emptied.
+func isFresh(path string) bool {
+	info, err := os.Lstat(path)
+	return err == nil && time.Since(info.ModTime()).Abs() < 3*time.Second
+}
+
+func readRecord(folder string) (Record, error) {
 	file, err := os.OpenFile(filepath.Join(folder, recordName), os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
 	if err != nil {
 		return Record{}, err

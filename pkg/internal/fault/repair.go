@@ -13,11 +13,20 @@ type Repair struct {
 	Reattaches  []Reattach
 }
 
-// Repaired says what came of each step for each pod. A step that was not tried has no entry.
+// Repaired says what came of each step.
 type Repaired struct {
-	Remounted, Reattached map[PodUID]Failure
+	Remounted, Reattached Results
 	// SetAside has the directories that had files.
 	SetAside []MountChange
+}
+
+// Results says what came of one step for each pod. A pod for which it was not tried has no entry.
+type Results map[PodUID]Failure
+
+// Worked reports whether the step was tried for a pod, and did not fail.
+func (r Results) Worked(pod PodUID) bool {
+	failure, tried := r[pod]
+	return tried && failure.Text == ""
 }
 
 // Failure is an error that can pass through a pipe. It is zero for a success.
@@ -26,8 +35,6 @@ type Failure struct {
 	TryAgain bool
 	// NeedsNewPod is set if restarting a container would not help either.
 	NeedsNewPod bool
-	// Quiet is set if it gets no Event of its own.
-	Quiet bool
 }
 
 // FailureOf returns the failure for an error, which may be nil.

@@ -23,6 +23,17 @@ func (b *board) repair(ctx context.Context, key jobKey) {
 	}
 }
 
+// attempt is one try at the repair of a volume, and what has come of it.
+type attempt struct {
+	fault.Repaired
+	kind  policy.WorkKind
+	began time.Time
+	// ofAll is for the pods that have no result of their own.
+	ofAll fault.Failure
+	// quiet is set if a failure gets no Event of its own.
+	quiet bool
+}
+
 // tryRepair returns since when pods have met failures that may pass, or zero if none has.
 func (b *board) tryRepair(ctx context.Context, key jobKey) (tryingSince time.Time) {
 	plan, what, release, err := b.prepareRepair(ctx, key)
@@ -32,15 +43,14 @@ func (b *board) tryRepair(ctx context.Context, key jobKey) (tryingSince time.Tim
 	b.markRunning(plan, 1)
 	defer b.markRunning(plan, -1)
 
-	var result fault.Repaired
-	began, unsent := time.Now(), err != nil
+	a, unsent := attempt{kind: key.kind, began: time.Now()}, err != nil
 	if !unsent {
-		result, err = b.mend(ctx, what, release)
+		a.Repaired, err = b.mend(ctx, what, release)
 	}
-	ofAll := fault.FailureOf(err)
+	a.ofAll = fault.FailureOf(err)
 	// A Secret that is not granted is worth no warning if the driver heals the pods by itself. If it does not, their Events name that.
-	ofAll.Quiet = unsent && b.scene.Config.DriverSettings.Of(key.volume.Driver).Wait > 0
-	for _, change := range result.SetAside {
+	a.quiet = unsent && b.scene.Config.DriverSettings.Of(key.volume.Driver).Wait > 0
+	for _, change := range a.SetAside {
 		b.Reporter.MountChanged(change, plan.Pods())
 	}
 	if b.look(ctx) != nil {
@@ -50,8 +60,8 @@ func (b *board) tryRepair(ctx context.Context, key jobKey) (tryingSince time.Tim
 		b.scene.StagedAgain[plan.Volume] = time.Now()
 	}
 	for _, user := range plan.Users {
-		if b.concludeRepair(key.kind, user, result, ofAll, began) {
-			tryingSince = cmp.Or(b.scene.Repairs[user.Pod.Key].TryingSince, began)
+		if b.concludeRepair(user, a) {
+			tryingSince = cmp.Or(b.scene.Repairs[user.Pod.Key].TryingSince, a.began)
 		}
 	}
 	return tryingSince
@@ -158,19 +168,19 @@ func (b *board) runHelper(what fault.Repair) (result fault.Repaired, err error) 
 }
 
 // concludeRepair records what has come of one pod, and reports whether it has met a failure that may pass.
-func (b *board) concludeRepair(kind policy.WorkKind, user policy.RepairUser, result fault.Repaired, ofAll fault.Failure, began time.Time) (tryAgain bool) {
+func (b *board) concludeRepair(user policy.RepairUser, a attempt) (tryAgain bool) {
 	key, now := user.Pod.Key, time.Now()
 	progress := b.scene.Repairs[key]
 	defer func() { b.scene.Repairs[key] = progress }()
 
-	step, failure := kind, ofAll
-	if remounted, tried := result.Remounted[key]; tried && remounted.Text == "" {
+	step, failure := a.kind, a.ofAll
+	if remounted, tried := a.Remounted[key]; tried && remounted.Text == "" {
 		b.Reporter.RepairStep(policy.Remount)
 		countRemount(&progress, user, now)
 	} else if tried {
 		failure = remounted
 	}
-	if reattached, tried := result.Reattached[key]; tried {
+	if reattached, tried := a.Reattached[key]; tried {
 		if step, failure = policy.Reattach, reattached; failure.Text == "" && b.stillHasDeadMount(user) {
 			failure = fault.Failure{Text: "a container still has the dead mount after it was swapped", TryAgain: true}
 		} else if failure.Text == "" {
@@ -178,20 +188,20 @@ func (b *board) concludeRepair(kind policy.WorkKind, user policy.RepairUser, res
 		}
 	}
 
-	_, remounted := result.Remounted[key]
+	_, remounted := a.Remounted[key]
 	switch {
-	case failure.Text == "" && !remounted && kind == policy.Remount:
+	case failure.Text == "" && !remounted && a.kind == policy.Remount:
 		return true // the helper has not got round to it, or the API server has it as ending
 	case failure.Text == "":
 		if progress.TryingSince = (time.Time{}); !user.Replaced {
 			progress.Worked = now
 		}
-	case failure.TryAgain && now.Sub(cmp.Or(progress.TryingSince, began)) < repairPatience:
-		progress.TryingSince = cmp.Or(progress.TryingSince, began)
+	case failure.TryAgain && now.Sub(cmp.Or(progress.TryingSince, a.began)) < repairPatience:
+		progress.TryingSince = cmp.Or(progress.TryingSince, a.began)
 		return true
 	default:
 		why := "the " + string(step) + " failed: " + failure.Text
-		if !failure.Quiet {
+		if !a.quiet {
 			b.Reporter.RepairFailed(*user.Case, step, why, progress.Failures == 0 || progress.Failed != step)
 		}
 		progress.Failed, progress.Why, progress.RetryAt = step, why, now.Add(policy.BackOff(progress.Failures))

@@ -16,55 +16,71 @@ import (
 // after a publish that fails, kubelet would remove a bare target along with its record, and could then never unpublish it.
 func (b *board) republish(ctx context.Context, what fault.Repair, result *fault.Repaired) {
 	waiting := slices.DeleteFunc(slices.Clone(what.Remount.Targets), func(t fault.Target) bool {
-		failure, tried := result.Remounted[t.Pod]
-		return !t.Republish || !tried || failure.Text != ""
+		return !t.Republish || !result.Remounted.Worked(t.Pod)
 	})
-	result.Reattached = map[fault.PodUID]fault.Failure{}
+	result.Reattached = fault.Results{}
 	isSettled := func(t fault.Target) bool { return b.isMounted(t) || b.isEnding(t) }
 	hasNews := func() bool { return b.scene.Paused() || slices.ContainsFunc(waiting, isSettled) }
 	// kubelet publishes a volume for one pod at a time, so the patience counts from the last that it has served.
-	progressed, patience := time.Now(), kubeletPatience
-	for prompted := (time.Time{}); len(waiting) > 0 && ctx.Err() == nil && !b.scene.Paused() && (hasNews() || time.Since(progressed) < patience); {
-		// A call of kubelet's that was under way may have found the dead mount, and used the prompt up.
-		if time.Since(prompted) >= promptPause {
-			if prompted = time.Now(); !b.prompt(waiting, patience == kubeletPatience) {
-				patience = kubeletsLongestSync
-			}
+	served, prompts := time.Now(), prompter{board: b}
+	for len(waiting) > 0 && ctx.Err() == nil && !b.scene.Paused() {
+		if !hasNews() && time.Since(served) >= prompts.patience() {
+			break
 		}
+		prompts.repeat(waiting)
 		if b.within(ctx, promptPause, hasNews) {
 			settled := slices.DeleteFunc(slices.Clone(waiting), func(t fault.Target) bool { return !isSettled(t) })
 			waiting = slices.DeleteFunc(waiting, isSettled)
 			b.reattachRepublished(ctx, what, settled, result)
-			progressed = time.Now()
+			served = time.Now()
 		}
 	}
 	for _, t := range waiting {
 		if b.scene.Paused() {
 			delete(result.Remounted, t.Pod)
 		} else {
-			result.Remounted[t.Pod] = fault.Failure{Text: fmt.Sprintf("kubelet has not published the volume again within %v; the pod's FailedMount Events may say why", patience)}
+			result.Remounted[t.Pod] = fault.Failure{Text: fmt.Sprintf("kubelet has not published the volume again within %v; the pod's FailedMount Events may say why", prompts.patience())}
 		}
 	}
 }
 
-// prompt reports whether kubelet has been told of each pod. A pod's author can have a request refused, so that stops no other.
-func (b *board) prompt(targets []fault.Target, isFirstFailure bool) (all bool) {
-	all = true
+// prompter makes kubelet sync pods at once.
+type prompter struct {
+	*board
+	last      time.Time
+	hasFailed bool
+}
+
+// patience is how long kubelet gets to publish.
+func (p *prompter) patience() time.Duration {
+	if p.hasFailed {
+		return kubeletsLongestSync
+	}
+	return kubeletPatience
+}
+
+// repeat prompts every promptPause: a call of kubelet's that was under way may have found the dead mount, and used the last prompt up.
+func (p *prompter) repeat(targets []fault.Target) {
+	if time.Since(p.last) < promptPause {
+		return
+	}
+	p.last = time.Now()
 	for _, t := range targets {
-		pod := b.Pods.Get(t.Pod)
+		pod := p.Pods.Get(t.Pod)
 		if pod == nil {
 			continue
 		}
-		err := b.request(func(ctx context.Context) error { return pods.Prompt(ctx, b.Client, pod) })
+		err := p.request(func(ctx context.Context) error { return pods.Prompt(ctx, p.Client, pod) })
 		if err == nil || pods.Outdated(err) {
 			continue
 		}
-		b.Reporter.Failed(err, isFirstFailure && all)
-		if all = false; !pods.Refused(err) {
-			break
+		p.Reporter.Failed(err, !p.hasFailed)
+		p.hasFailed = true
+		// A pod's author can have a request refused, so that stops no other.
+		if !pods.Refused(err) {
+			return
 		}
 	}
-	return all
 }
 
 // isMounted does not wait for the daemon's answer, since containers that follow the host have the mount already.

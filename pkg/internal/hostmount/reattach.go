@@ -38,7 +38,7 @@ type liveVolume struct {
 }
 
 // reattach says for each pod whether its containers have been seen to have only live mounts of the volumes. It may be repeated.
-func reattach(ctx context.Context, dir kubelet.Dir, pods []fault.Reattach) map[fault.PodUID]fault.Failure {
+func reattach(ctx context.Context, dir kubelet.Dir, pods []fault.Reattach) fault.Results {
 	var all []*reattachment
 	// With kubelet's binds first, a container that starts after the processes have been listed gets a live mount.
 	for _, what := range pods {
@@ -54,7 +54,7 @@ func reattach(ctx context.Context, dir kubelet.Dir, pods []fault.Reattach) map[f
 			r.err = r.swapInContainers()
 		}
 	}
-	results, asked := map[fault.PodUID]fault.Failure{}, daemons{}
+	results, asked := fault.Results{}, daemons{}
 	for _, r := range all {
 		if r.err == nil {
 			r.err = r.checkAnswers(ctx, asked)

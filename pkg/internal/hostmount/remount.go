@@ -1,7 +1,6 @@
 package hostmount
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -26,14 +25,14 @@ type remounting struct {
 
 	hadMount  map[fault.PodUID]bool
 	published []publication
-	results   map[fault.PodUID]fault.Failure
+	results   fault.Results
 	setAside  []fault.MountChange
 }
 
 // remount returns the targets for which it has come to a call, which the caller must check, and what came of the others.
 // It has no result for a target that it has not got round to, or that kubelet has unpublished.
 func remount(ctx context.Context, dir kubelet.Dir, what fault.Remount) ([]publication, fault.Repaired) {
-	r := &remounting{Remount: what, dir: dir, disk: bare.NewDisk(dir), hadMount: map[fault.PodUID]bool{}, results: map[fault.PodUID]fault.Failure{}}
+	r := &remounting{Remount: what, dir: dir, disk: bare.NewDisk(dir), hadMount: map[fault.PodUID]bool{}, results: fault.Results{}}
 	defer r.disk.Close()
 	if err := r.run(ctx); err != nil {
 		for _, t := range r.Targets {
@@ -91,10 +90,11 @@ func (r *remounting) stage(ctx context.Context) error {
 	if top, mounted := topAt(path); mounted && !ended(top) {
 		return awaitAnswer(ctx, top) // the driver has been quicker
 	}
-	request, err := withContext(*r.Stage, filepath.Dir(path), r.Volume)
+	record, err := r.recordBeside(path)
 	if err != nil {
 		return err
 	}
+	request := withContext(*r.Stage, record)
 	if err := r.checkAllDead(); err != nil {
 		return err
 	}
@@ -140,8 +140,11 @@ func (r *remounting) checkAllDead() error {
 		return err
 	}
 	for _, use := range r.dir.Targets() {
-		record, _ := kubelet.AwaitRecord(filepath.Dir(use.Path))
-		if top, _ := table.Top(use.Path); record.Volume == r.Volume && top.IsFUSE() && !ended(top) {
+		top, _ := table.Top(use.Path)
+		if !top.IsFUSE() {
+			continue
+		}
+		if record, _ := kubelet.AwaitRecord(filepath.Dir(use.Path)); record.Volume == r.Volume && !ended(top) {
 			return fmt.Errorf("the mount of the volume at %q is not dead, so the volume may not be unstaged", use.Path)
 		}
 	}
@@ -178,21 +181,22 @@ func (r *remounting) isUnpublished(t fault.Target) bool {
 }
 
 // vacate leaves a target sealed and bare, unless it has a live mount. Most drivers do nothing if it has any, dead or not.
-func (r *remounting) vacate(ctx context.Context, t fault.Target, before *mounts.Table) (request fault.Request, live bool, err error) {
+func (r *remounting) vacate(ctx context.Context, t fault.Target, before *mounts.Table) (record kubelet.Record, live bool, err error) {
 	path := r.dir.TargetPath(t.Pod, t.Name)
-	if request, err = withContext(*cmp.Or(t.Publish, &fault.Request{}), filepath.Dir(path), r.Volume); err != nil {
-		return request, false, err
+	if record, err = r.recordBeside(path); err != nil {
+		return record, false, err
 	}
 	detachIfStillThere(path, before)
 	live, err = empty(ctx, path)
-	return request, live, err
+	return record, live, err
 }
 
 func (r *remounting) publish(ctx context.Context, t fault.Target, before *mounts.Table) error {
-	request, live, err := r.vacate(ctx, t, before)
+	record, live, err := r.vacate(ctx, t, before)
 	if live || err != nil {
 		return err
 	}
+	request := withContext(*t.Publish, record)
 	call := func() error {
 		return r.plugin.Publish(ctx, r.Volume.Handle, r.dir.StagingPath(r.Volume), r.dir.TargetPath(t.Pod, t.Name), request)
 	}
@@ -214,14 +218,19 @@ func empty(ctx context.Context, path string) (live bool, err error) {
 	return true, awaitAnswer(ctx, top)
 }
 
-// withContext adds what only kubelet's record has. It fails if that is not the volume's.
-func withContext(request fault.Request, folder string, volume fault.Volume) (fault.Request, error) {
-	record, err := kubelet.AwaitRecord(folder)
-	if err != nil || record.Volume != volume {
-		return request, fmt.Errorf("kubelet has no record of the volume in %q", folder)
+// recordBeside returns kubelet's record of a target or a staging path. It fails if that is not the volume's.
+func (r *remounting) recordBeside(path string) (kubelet.Record, error) {
+	record, err := kubelet.AwaitRecord(filepath.Dir(path))
+	if err != nil || record.Volume != r.Volume {
+		return record, fmt.Errorf("kubelet has no record of the volume in %q", filepath.Dir(path))
 	}
+	return record, nil
+}
+
+// withContext adds what only kubelet's record has.
+func withContext(request fault.Request, record kubelet.Record) fault.Request {
 	if record.SELinuxContext != "" {
 		request.MountOptions = append(slices.Clone(request.MountOptions), fmt.Sprintf("context=%q", record.SELinuxContext))
 	}
-	return request, nil
+	return request
 }

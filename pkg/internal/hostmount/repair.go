@@ -18,7 +18,7 @@ type publication struct {
 
 // repair makes all of the driver's calls first, and then all of the swaps, so that no table is read for each pod.
 func repair(ctx context.Context, dir kubelet.Dir, what fault.Repair) (fault.Repaired, error) {
-	result := fault.Repaired{Remounted: map[fault.PodUID]fault.Failure{}}
+	result := fault.Repaired{Remounted: fault.Results{}}
 	// A volume is of no use to running containers unless it can be swapped in.
 	if err := canSwap(); err != nil {
 		return result, err
@@ -27,35 +27,42 @@ func repair(ctx context.Context, dir kubelet.Dir, what fault.Repair) (fault.Repa
 	if what.Remount != nil {
 		published, result = remount(ctx, dir, *what.Remount)
 	}
-	for _, t := range what.Republished {
-		p := publication{Target: t}
-		if t.Followed {
-			_, p.err = restrictFollowers(dir, t, dir.ProcessesByPod)
-		}
-		published = append(published, p)
-	}
+	published = append(published, takeFromKubelet(dir, what.Republished)...)
 	maps.Copy(result.Remounted, checkPublished(ctx, dir, published))
 
 	due := slices.DeleteFunc(slices.Clone(what.Reattaches), func(pod fault.Reattach) bool {
-		return awaitsRemount(pod) && !worked(result.Remounted, pod.Pod)
+		return awaitsRemount(pod) && !result.Remounted.Worked(pod.Pod)
 	})
 	result.Reattached = reattach(ctx, dir, due)
 
 	// A runtime may let a container follow the host though its pod has not asked for that.
 	processes := sync.OnceValue(dir.ProcessesByPod)
 	for _, p := range published {
-		if worked(result.Reattached, p.Pod) {
+		if result.Reattached.Worked(p.Pod) {
 			continue
 		}
-		if _, err := restrictFollowers(dir, p.Target, processes); err != nil && worked(result.Remounted, p.Pod) {
+		if _, err := restrictFollowers(dir, p.Target, processes); err != nil && result.Remounted.Worked(p.Pod) {
 			result.Remounted[p.Pod] = fault.FailureOf(err)
 		}
 	}
 	return result, nil
 }
 
-func checkPublished(ctx context.Context, dir kubelet.Dir, published []publication) map[fault.PodUID]fault.Failure {
-	results, checks, asked := map[fault.PodUID]fault.Failure{}, map[fault.PodUID]func() error{}, daemons{}
+// takeFromKubelet does for the targets that kubelet has published what a remount does after each of its own calls.
+func takeFromKubelet(dir kubelet.Dir, targets []fault.Target) (published []publication) {
+	processes := sync.OnceValue(dir.ProcessesByPod)
+	for _, t := range targets {
+		p := publication{Target: t}
+		if t.Followed {
+			_, p.err = restrictFollowers(dir, t, processes)
+		}
+		published = append(published, p)
+	}
+	return published
+}
+
+func checkPublished(ctx context.Context, dir kubelet.Dir, published []publication) fault.Results {
+	results, checks, asked := fault.Results{}, map[fault.PodUID]func() error{}, daemons{}
 	for _, p := range published {
 		if results[p.Pod] = fault.FailureOf(p.err); p.err == nil {
 			checks[p.Pod] = asked.checkMounted(ctx, "NodePublishVolume", dir.TargetPath(p.Pod, p.Name))
@@ -69,9 +76,4 @@ func checkPublished(ctx context.Context, dir kubelet.Dir, published []publicatio
 
 func awaitsRemount(pod fault.Reattach) bool {
 	return slices.ContainsFunc(pod.Swaps, func(swap fault.Swap) bool { return swap.Live == "" })
-}
-
-func worked(results map[fault.PodUID]fault.Failure, pod fault.PodUID) bool {
-	failure, tried := results[pod]
-	return tried && failure.Text == ""
 }

@@ -145,3 +145,47 @@ func TestARecordThatKubeletIsRewritingFailsNoRepair(t *testing.T) {
 		t.Error(failures[0].Message)
 	}
 }
+
+// A full disk leaves the record empty.
+func TestNoVolumeIsUnstagedUnderALiveMountWhoseRecordIsLost(t *testing.T) {
+	s := newScene(t)
+	v := s.republished(true)
+	user, other := v.User(rig.Unowned), s.Pod(rig.Unowned)
+	target := s.VolumePath(other, v.Driver, v.Name)
+	rig.Serve(t, nil, target)
+	rig.Write(t, filepath.Dir(target)+"/vol_data.json", "")
+	s.start(neverScan).AwaitConnections(2, "healthy")
+	v.Kill()
+	rig.Eventually(t, "the remount's end", func() bool {
+		return strings.Contains(v.Calls(), "NodeUnstageVolume") || len(s.events(user.UID, "FuseRepairFailed")) > 0
+	})
+	if calls := v.Calls(); strings.Contains(calls, "NodeUnstageVolume") {
+		t.Fatalf("the driver has had:\n%s", calls)
+	}
+	s.warned(user.UID, "FuseRepairFailed", "may not be unstaged")
+}
+
+// Until then, a container that follows the host has the new mount without its readOnly.
+func TestAPodThatKubeletHasPublishedWaitsForNoOtherVolumesDriver(t *testing.T) {
+	s := newScene(t)
+	v := s.republished(false)
+	user := v.User(rig.Unowned)
+	slow := []*rig.Volume{s.StartVolume(false), s.StartVolume(false), s.StartVolume(false)}
+	var waiting []*rig.User
+	for _, other := range slow {
+		waiting = append(waiting, other.User(rig.Unowned))
+	}
+	s.start(neverScan).AwaitConnections(1+len(slow), "healthy")
+	v.Kill()
+	s.awaitPrompt(user)
+	for _, other := range slow {
+		defer other.KillAndStopAt("before-NodePublishVolume")()
+	}
+	rig.Serve(t, nil, user.Target)
+	s.awaitRepaired(user)
+	for _, other := range waiting {
+		if failures := s.events(other.UID, "FuseRepairFailed"); len(failures) > 0 {
+			t.Errorf("the pod has waited for this: %s", failures[0].Message)
+		}
+	}
+}

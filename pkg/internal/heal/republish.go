@@ -113,7 +113,8 @@ func (b *board) reattachRepublished(ctx context.Context, what fault.Repair, sett
 	if len(next.Republished) == 0 {
 		return
 	}
-	release, err := b.acquire(ctx, b.repairs, b.helpers)
+	// A container that follows the host lacks its readOnly until this has run, so it does not queue behind drivers' calls.
+	release, err := b.acquire(ctx, b.helpers)
 	if err != nil {
 		return
 	}

@@ -63,7 +63,7 @@ const (
 // Mount work.
 const (
 	// maxHelpers bounds the helpers of all jobs. Each is a process within the agent's memory limit.
-	// Repairs can take a minute, so they leave one to the clears, for which a taint may be waiting.
+	// Repairs can take a minute, so they leave one to the clears, for which a taint may be waiting, and to swaps after kubelet's publish.
 	// A clear mostly reads the mount table, which each other clear puts out of date, so more of those gain nothing.
 	maxHelpers, maxRepairs, maxChanges = 4, 3, 2
 	// A repair's helper has repairTime, of which its calls to the driver may take 45 s.

@@ -140,15 +140,20 @@ func (r *remounting) checkAllDead() error {
 		return err
 	}
 	for _, use := range r.dir.Targets() {
-		top, _ := table.Top(use.Path)
-		if !top.IsFUSE() {
-			continue
-		}
-		if record, _ := kubelet.AwaitRecord(filepath.Dir(use.Path)); record.Volume == r.Volume && !ended(top) {
+		if top, _ := table.Top(use.Path); top.IsFUSE() && r.mayBeOfVolume(use) && !ended(top) {
 			return fmt.Errorf("the mount of the volume at %q is not dead, so the volume may not be unstaged", use.Path)
 		}
 	}
 	return nil
+}
+
+// mayBeOfVolume goes by a target's name if its record cannot be read. kubelet names a target after its PersistentVolume.
+func (r *remounting) mayBeOfVolume(target fault.Use) bool {
+	record, err := kubelet.AwaitRecord(filepath.Dir(target.Path))
+	if err != nil {
+		return slices.ContainsFunc(r.Targets, func(t fault.Target) bool { return t.Name == target.Name })
+	}
+	return record.Volume == r.Volume
 }
 
 func (r *remounting) publishAll(ctx context.Context) error {

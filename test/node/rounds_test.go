@@ -3,6 +3,7 @@
 package node
 
 import (
+	"strings"
 	"testing"
 	"time"
 
@@ -24,6 +25,21 @@ func (s *scene) wantGivenUp(agent *rig.Agent, pod *corev1.Pod) {
 	s.wantNotHealed(agent, pod)
 }
 
+// retryRepairDuringNextTaint is for a pod whose round is backing off. That pod gets a repair, which fails for lack of a
+// VolumeAttachment. Both then pause for as long, so the repair's next try falls due while the taint is being written.
+func (s *scene) retryRepairDuringNextTaint() {
+	s.proxy.Disturb(func(r rig.Request) rig.Fault {
+		switch {
+		case strings.Contains(r.Path, "/volumeattachments/"):
+			return rig.Latency(time.Second)
+		case s.writesNode(r):
+			return rig.Latency(2 * time.Second)
+		default:
+			return nil
+		}
+	})
+}
+
 func TestARestageThatFailsIsTriedOnceMore(t *testing.T) {
 	s := newScene(t)
 	v, wantHolds := s.stage(0), s.countHolds()
@@ -38,6 +54,7 @@ func TestARestageThatFailsIsTriedOnceMore(t *testing.T) {
 		agent.AwaitMetric(float64(round), "fusewatch_restage_failures_total")
 		rig.Eventually(t, "the taint to go", s.released)
 		s.warned(ownerOf(pod), "FuseRestageFailed", "kubectl cordon "+s.Name, umountCommand(v.daemon.Path))
+		s.retryRepairDuringNextTaint()
 		pod = v.user(rig.Grace(1), siblingOf(pod))
 	}
 	s.wantGivenUp(agent, pod)

@@ -59,7 +59,7 @@ func (b *board) newRestage(volume fault.Volume, record *stagedRecord) *restage {
 	return &restage{board: b, stagedRecord: record, volume: volume, users: map[fault.PodUID]*policy.Pod{}}
 }
 
-// taintNode is all that comes before the first effect, so the plan can still drop the job.
+// taintNode is all that comes before the first deletion, so the plan can still drop the job.
 func (r *restage) taintNode(ctx context.Context, key jobKey) error {
 	ctx, stop := r.whilePlanned(ctx, key)
 	defer stop()
@@ -283,7 +283,7 @@ func (r *restage) outlastRemovals(ctx context.Context) {
 
 // release first takes the job out of the journal. A successor that resumed it would delete the pods that have landed since.
 func (r *restage) release() {
-	r.began = time.Time{}
+	r.began, r.Deadline = time.Time{}, time.Time{}
 	r.save()
 	r.claim.Release()
 	r.claim = nil

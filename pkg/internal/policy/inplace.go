@@ -151,9 +151,12 @@ func (p *planner) putOffReplacing(taken map[fault.PodUID]bool, staged map[fault.
 // wishFor is given the verdict that a pod would have without repair.
 func (p *planner) wishFor(c *Case) wish {
 	held := func(s fault.Staging) bool { return p.Progress[s.Volume].Stage == Holding }
+	tainting := func(s fault.Staging) bool { return p.Progress[s.Volume].Deadline.After(p.Now) }
 	switch {
 	case Untouchable(c.Pod, p.Config), c.Pod.Terminating(), c.Pod.Finished, slices.ContainsFunc(c.Stagings, held):
 		return noRepair
+	case slices.ContainsFunc(c.Stagings, tainting) && c.Verdict.Action != Spare:
+		return noRepair // the taint may be on already, and would have been for nothing
 	case c.HeldUp, p.Repairs[c.Pod.Key].HeldUp:
 		return wholeRepair
 	case p.removed(c.Pod.Key) && c.Verdict.Action != Spare: // a deletion that has failed is not sent again to a spared pod

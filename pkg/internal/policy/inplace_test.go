@@ -163,6 +163,10 @@ func TestWhenAStagedVolumeIsRemounted(t *testing.T) {
 	withBare := func(arrange func(*node)) func(*node) {
 		return func(n *node) { n.user("other", Pod{}, fault.Dead); arrange(n) }
 	}
+	tainting := func(n *node) {
+		n.Repairs["pod"] = RepairProgress{HeldUp: true, Why: "it failed", RetryAt: n.Now}
+		n.Progress[staged] = Progress{Deadline: n.Now.Add(time.Minute)}
+	}
 	for name, c := range map[string]struct {
 		repair  config.Repair
 		arrange func(*node)
@@ -186,6 +190,16 @@ func TestWhenAStagedVolumeIsRemounted(t *testing.T) {
 		"the remount has failed": {first, func(n *node) {
 			n.Repairs["pod"] = RepairProgress{Why: "it failed", RetryAt: n.Now.Add(time.Second)}
 		}, wanted{"restage pod", MountDead, "it failed"}},
+		"a failed remount falls due while the taint is being written": {fallback, tainting, wanted{"restage pod", MountDead, ""}},
+		"a bare pod arrives while the taint is being written":         {fallback, withBare(tainting), wanted{"remount other pod staging", Repairing, ""}},
+		"the write of the taint is refused": {fallback, func(n *node) {
+			tainting(n)
+			n.Gate = &Gate{Budget: time.Hour, Trials: map[fault.PodUID]Answer[struct{}]{"pod": {Known: true}}, Untainted: spare(APIRefused)}
+		}, wanted{"remount pod staging", Repairing, ""}},
+		"the taint has not come by its deadline": {fallback, func(n *node) {
+			tainting(n)
+			n.Progress[staged] = Progress{Deadline: n.Now}
+		}, wanted{"remount pod staging", Repairing, ""}},
 		"another's remount is under way": {fallback, func(n *node) { n.Remounting = map[fault.Volume]bool{staged: true} }, wanted{"", Repairing, ""}},
 	} {
 		n := newRepairingNode(c.repair)

@@ -23,7 +23,7 @@ const (
 // Progress is what the agent remembers of a broken staged volume.
 type Progress struct {
 	Stage Stage
-	// Once the taint has been claimed: when the hold ends at the latest, and when the taint was last read back.
+	// While the taint is claimed: when the hold ends at the latest, and when the taint was last read back.
 	Deadline, TaintSeen time.Time
 	// Retained is set while its driver would give a new pod the old daemon, which only the API server shows.
 	Retained fault.Staging

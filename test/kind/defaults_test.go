@@ -20,6 +20,10 @@ func TestTheDefaults(t *testing.T) {
 	t.Cleanup(func() { reinstall(t) })
 	cluster.Install(t, "repairSecrets[0].namespace="+granted.Namespace, "repairSecrets[0].name="+grantedSecret)
 	awaitOnlyNewAgents(t)
+	// These time a repair. Beside all the others, on two cores, they would time the wait for a processor.
+	t.Run("no wait", func(t *testing.T) {
+		together(t, scenarios{"for a unit that is not there": noWaitForAUnit, "for a driver's later repair": noWaitForTheDriver})
+	})
 	together(t, scenarios{
 		"every kind of pod on one staged volume":      func(t *testing.T, s *rig.Scene) { everyKind(t, s, createSecret(granted, grantedSecret)) },
 		"with no right to the Secret, files block it": blockedByFiles,
@@ -31,8 +35,6 @@ func TestTheDefaults(t *testing.T) {
 		"so it does for blob, which is staged":        publishedByKubelet(rig.LikeBlob, "quirks", "needs-token"),
 		"and for blob with workload identity":         publishedByKubelet(rig.LikeBlob, "quirks", "needs-token,stages-nothing"),
 		"kubelet's publish fails at first":            kubeletsPublishFailsAtFirst,
-		"no wait for a unit that is not there":        noWaitForAUnit,
-		"no wait for a driver's later repair":         noWaitForTheDriver,
 		"a sidecar that mounts on an emptyDir":        sidecarOnEmptyDir,
 		"a DaemonSet that mounts on its own hostPath": daemonOnItsHostPath,
 	})

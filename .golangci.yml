@@ -38,14 +38,14 @@ linters:
             - github.com/fusewatch/fusewatch/test/bubble
         cluster-wing:
           files:
-            - "**/pkg/internal/{pods,policy,hold,heal,incident,report,status,whatif,quobyte}/*.go"
+            - "**/pkg/internal/{pods,policy,hold,heal,incident,report,advice,status,whatif,drill,uninstall,quobyte}/*.go"
           deny:
             - {pkg: os, desc: the cluster wing never touches a mount}
             - {pkg: syscall, desc: the cluster wing never touches a mount}
             - {pkg: golang.org/x/sys, desc: the cluster wing never touches a mount}
         wings-meet-in-fault:
           files:
-            - "**/pkg/internal/{config,pods,policy,hold,heal,incident,report,status,whatif,quobyte}/*.go"
+            - "**/pkg/internal/{config,pods,policy,hold,heal,incident,report,advice,status,whatif,drill,uninstall,quobyte}/*.go"
           deny:
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/bare, desc: use fault}
             - {pkg: github.com/fusewatch/fusewatch/pkg/internal/guard, desc: use fault}

@@ -24,6 +24,7 @@ generate:
 	@hack/tools.sh clang helm
 	go generate .
 	hack/render.sh >deploy/install.yaml
+	go run ./pkg/internal/policy/manual >docs/reasons.md
 
 TARGETS = linux-amd64 linux-arm64 darwin-amd64 darwin-arm64
 dist:
@@ -54,7 +55,7 @@ lint:
 	golangci-lint run
 	helm lint --quiet --strict deploy/chart
 
-generated := deploy/install.yaml pkg/internal/trigger/bpf_*
+generated := deploy/install.yaml docs/reasons.md pkg/internal/trigger/bpf_*
 check-generated:
 	@before=$$(sha256sum $(generated)) && $(MAKE) --no-print-directory generate && \
 		{ echo "$$before" | sha256sum --check --quiet || { echo 'error: generated files were out of date; commit the new ones'; exit 1; }; }

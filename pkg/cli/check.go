@@ -17,6 +17,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/detect"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -205,7 +206,7 @@ func (c *checker) askCluster(ctx context.Context, result *checkResult) error {
 	log := slog.New(slog.DiscardHandler)
 	healer := heal.New(heal.Options{
 		Faults: c.detector, Search: c.detector.KubeletDir().Search, Pods: informer, Config: c.config, Client: client,
-		Holder: hold.New(client, hold.Fleet{}, node, c.config, log), Reporter: report.New(client, node, log), Log: log,
+		Holder: hold.New(client, hold.Fleet{}, node, c.config, log), Reporter: report.New(client, &advice.Advisor{Node: node}, log), Log: log,
 	})
 	result.addPods(informer.Get, healer.Explain(ctx))
 	return nil

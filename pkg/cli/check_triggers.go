@@ -11,12 +11,12 @@ import (
 func triggerResults(health fault.Health) []triggerResult {
 	results := []triggerResult{}
 	for _, t := range health.Triggers {
-		results = append(results, triggerResult{t.Name, t.Live, t.Hook, t.Reason, advice(t, health)})
+		results = append(results, triggerResult{t.Name, t.Live, t.Hook, t.Reason, triggerAdvice(t, health)})
 	}
 	return results
 }
 
-func advice(t fault.TriggerStatus, health fault.Health) string {
+func triggerAdvice(t fault.TriggerStatus, health fault.Health) string {
 	switch {
 	case t.Live:
 		return ""

@@ -91,6 +91,6 @@ see "fusewatch --role=monitor --help".`,
 	if filepath.Base(os.Args[0]) == "kubectl-fusewatch" {
 		root.Annotations = map[string]string{cobra.CommandDisplayNameAnnotation: "kubectl fusewatch"}
 	}
-	root.AddCommand(append(nodeCommands(), newStatus(), newValidate(), newRelease())...)
+	root.AddCommand(append(nodeCommands(), newStatus(), newDrill(), newValidate(), newRelease())...)
 	return root
 }

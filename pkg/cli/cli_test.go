@@ -13,7 +13,6 @@ import (
 	"github.com/spf13/pflag"
 	"go.uber.org/goleak"
 
-	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/quobyte"
 )
 
@@ -79,7 +78,7 @@ func wantDocumented(t *testing.T, page, pattern string, names []string) {
 }
 
 func TestTheReferencesAreTrue(t *testing.T) {
-	var flags, quobyteFlags, reasons, events []string
+	var flags, quobyteFlags, events []string
 	reference, _ := os.ReadFile("../../docs/commands.md")
 	for _, command := range newRoot().Commands() {
 		command.Flags().VisitAll(func(f *pflag.Flag) {
@@ -93,11 +92,6 @@ func TestTheReferencesAreTrue(t *testing.T) {
 
 	new(quobyte.Flags).FlagSet().VisitAll(func(f *flag.Flag) { quobyteFlags = append(quobyteFlags, "--"+f.Name) })
 	wantDocumented(t, "quobyte.md", `--[a-z_]+`, quobyteFlags)
-
-	for _, reason := range policy.Reasons() {
-		reasons = append(reasons, string(reason))
-	}
-	wantDocumented(t, "healing.md", `[A-Z]\w+`, reasons)
 
 	source, _ := os.ReadFile("../internal/report/report.go")
 	for _, match := range regexp.MustCompile(`EventReason = "(\w+)"`).FindAllSubmatch(source, -1) {

@@ -18,7 +18,7 @@ func FuzzFleet(f *testing.F) {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		fleet, err := parseFleet(text)
+		fleet, err := parseFleet("--fleet", text)
 		if err != nil || text == "" {
 			if fleet != (hold.Fleet{}) || text == "" && err != nil {
 				t.Errorf("%q gave %+v, %v", text, fleet, err)

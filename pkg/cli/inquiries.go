@@ -5,9 +5,11 @@ package cli
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"net/http"
 	"net/netip"
+	"net/url"
 	"os"
 	"slices"
 	"strconv"
@@ -16,14 +18,14 @@ import (
 	"github.com/spf13/pflag"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/bare"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
-	"github.com/fusewatch/fusewatch/pkg/internal/pods"
+	"github.com/fusewatch/fusewatch/pkg/internal/journal"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 	"github.com/fusewatch/fusewatch/pkg/internal/status"
-	"github.com/fusewatch/fusewatch/pkg/internal/whatif"
 )
 
 const (
@@ -48,29 +50,32 @@ func checkStatusAddress(address string) error {
 	return nil
 }
 
-// inquiries answers "fusewatch status" and "fusewatch check".
+// inquiries answers the commands status, drill and check.
 type inquiries struct {
 	monitoring
-	node      string
-	healer    *heal.Healer
-	relatives *pods.Relatives
-	client    rest.Interface
+	node     string
+	healer   *heal.Healer
+	reporter *report.Reporter
+	client   rest.Interface
 }
 
 func (q inquiries) routes() http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("GET "+string(status.Now), answerWith(q.now))
-	mux.Handle("GET "+string(status.WhatIf), answerWith(q.whatIf))
+	mux.Handle(string(status.Now), answerWith(q.now))
+	mux.Handle(string(status.WhatIf), answerWith(q.whatIf))
+	mux.Handle(string(status.History), answerWith(q.history))
+	mux.Handle(string(status.BeginDrill), answerWith(q.beginDrill))
+	mux.Handle(string(status.FollowDrill), answerWith(q.followDrill))
 	mux.Handle("GET "+checkRoute, answerWith(q.check))
 	return mux
 }
 
-func answerWith[Page any](build func(context.Context) (Page, error)) http.HandlerFunc {
+func answerWith[Page any](build func(context.Context, url.Values) (Page, error)) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		ctx, cancel := context.WithTimeout(r.Context(), inquiryTime)
 		defer cancel()
 		var body []byte
-		page, err := build(ctx)
+		page, err := build(ctx, r.URL.Query())
 		if err == nil {
 			body, err = json.Marshal(page)
 		}
@@ -92,10 +97,12 @@ func (q inquiries) agent() status.Agent {
 	return agent
 }
 
-func (q inquiries) now(ctx context.Context) (*status.Report, error) {
-	page := &status.Report{Agent: q.agent(), Node: q.node}
+func (q inquiries) newReport() *status.Report { return &status.Report{Agent: q.agent(), Node: q.node} }
+
+func (q inquiries) now(ctx context.Context, _ url.Values) (*status.Report, error) {
+	page := q.newReport()
 	for _, folder := range bare.Stranded(q.office.dir) {
-		page.Stranded = append(page.Stranded, status.Stranded{Path: folder, Fetch: report.FetchCommand(folder)})
+		page.Stranded = append(page.Stranded, status.Stranded{Path: folder, Fetch: advice.Fetch(folder)})
 	}
 	findings := q.healer.Findings()
 	ctx, cancel := context.WithTimeout(ctx, claimsTime)
@@ -105,9 +112,8 @@ func (q inquiries) now(ctx context.Context) (*status.Report, error) {
 		if f.Verdict.Reason == policy.Finished || f.Verdict.Reason == policy.Terminating {
 			continue
 		}
-		pod := q.describe(ctx, f.Case, blocked)
-		pod.NextStep, pod.NeedsPerson = report.NextStep(f, q.node), f.NeedsPerson
-		if !f.Since.IsZero() {
+		pod := q.describe(ctx, f.Case, blocked, q.reporter.NextSteps(f))
+		if pod.NeedsPerson = f.NeedsPerson; !f.Since.IsZero() {
 			pod.Since, pod.AgeSeconds = f.Since.UTC().Truncate(time.Second), int64(time.Since(f.Since).Seconds())
 		}
 		page.Pods = append(page.Pods, pod)
@@ -115,31 +121,49 @@ func (q inquiries) now(ctx context.Context) (*status.Report, error) {
 	return page, nil
 }
 
-func (q inquiries) whatIf(ctx context.Context) (*status.Report, error) {
-	page := &status.Report{Agent: q.agent(), Node: q.node}
+// incidents returns those of the node's history that match.
+func (q inquiries) incidents(match func(journal.Episode) bool) (all []status.Incident, err error) {
+	episodes, known := q.healer.History()
+	if !known {
+		return nil, errors.New("it has not taken the node's journal over yet")
+	}
+	for _, e := range episodes {
+		if match(e) {
+			all = append(all, status.IncidentOf(q.node, e, time.Now()))
+		}
+	}
+	return all, nil
+}
+
+func (q inquiries) history(_ context.Context, query url.Values) (*status.Report, error) {
+	since, err := time.ParseDuration(query.Get("since"))
+	if err != nil {
+		return nil, err
+	}
+	endsSince := func(pod journal.PastPod) bool { return pod.Ended.IsZero() || time.Since(pod.Ended) < since }
+	page := q.newReport()
+	page.Incidents, err = q.incidents(func(e journal.Episode) bool { return slices.ContainsFunc(e.Pods, endsSince) })
+	return page, err
+}
+
+func (q inquiries) beginDrill(ctx context.Context, query url.Values) (_ *status.Report, err error) {
+	page := q.newReport()
 	if page.NotReady != "" {
-		return page, nil
+		return nil, errors.New("it is not ready: " + page.NotReady)
 	}
-	// The detector reads the containers only while something is broken.
-	snapshot := *q.detector.Snapshot()
-	snapshot.Containers.Running = map[fault.PodUID][]string{}
-	for pod, processes := range q.office.dir.ProcessesByPod() {
-		for _, process := range processes {
-			snapshot.Containers.Running[pod] = append(snapshot.Containers.Running[pod], process.Cgroups)
-		}
+	if page.ConnectionEnded, err = q.healer.Drill(ctx, fault.PodUID(query.Get("pod"))); err != nil {
+		return nil, fmt.Errorf("it refuses the drill: %w", err)
 	}
-	cases, err := whatif.Forecast(ctx, q.client, q.node, q.office.dir.Search, policy.Situation{Now: time.Now(), Config: q.config.Current(), Snapshot: &snapshot, Pods: q.pods})
-	judged, blocked := map[fault.PodUID]bool{}, blockedBy(cases)
-	for _, c := range cases {
-		judged[c.Pod.Key] = true
-		if c.Verdict.NeedsPerson() {
-			pod := q.describe(ctx, c, blocked)
-			pod.State, pod.NextStep, pod.NeedsPerson = "", report.Prevention(c), true
-			pod.Explanation += report.Caveat(c, q.config.Current().DriverSettings)
-			page.Pods = append(page.Pods, pod)
-		}
+	return page, nil
+}
+
+func (q inquiries) followDrill(ctx context.Context, query url.Values) (*status.Report, error) {
+	page, err := q.now(ctx, nil)
+	if err != nil {
+		return nil, err
 	}
-	page.Judged = len(judged)
+	isDrilled := func(pod journal.PastPod) bool { return string(pod.Key) == query.Get("pod") }
+	page.Incidents, err = q.incidents(func(e journal.Episode) bool { return slices.ContainsFunc(e.Pods, isDrilled) })
 	return page, err
 }
 
@@ -167,21 +191,29 @@ func blockedBy(cases []policy.Case) map[fault.PodUID][]string {
 	return blocked
 }
 
-func (q inquiries) describe(ctx context.Context, c policy.Case, blocked map[fault.PodUID][]string) status.Pod {
-	verdict := report.OwnVerdict(c)
+func (q inquiries) describe(ctx context.Context, c policy.Case, blocked map[fault.PodUID][]string, steps []advice.Step) status.Pod {
+	verdict := c.OwnVerdict()
 	pod := status.Pod{
 		Namespace: c.Pod.Namespace, Name: c.Pod.Name, UID: c.Pod.UID, Node: q.node,
-		Action: verdict.Action, Reason: verdict.Reason, Explanation: verdict.String(), Blocks: slices.Sorted(slices.Values(blocked[c.Pod.Key])),
+		Action: verdict.Action, Reason: verdict.Reason, Explanation: verdict.String(), Unrepaired: c.Unrepaired,
+		NextStep: steps[0].String(), NextSteps: steps, Blocks: slices.Sorted(slices.Values(blocked[c.Pod.Key])),
 	}
-	if len(c.Faults) > 0 {
-		f := c.Faults[0]
-		claim, _ := q.relatives.Claim(ctx, c.Pod, f.Name)
-		pod.Claim, pod.Volume, pod.Driver, pod.State = claim.Name, f.Name, f.Volume.Driver, f.State
+	if len(c.Faults) == 0 {
+		return pod
+	}
+	f := c.Faults[0]
+	claim, _ := q.reporter.Relatives.Claim(ctx, c.Pod, f.Name)
+	pod.Claim, pod.Volume, pod.Driver, pod.State = claim.Name, f.Name, f.Volume.Driver, f.State
+	switch {
+	case !f.State.Lost():
+		pod.Daemon = q.reporter.Advisor.NameDaemon(f.Daemon)
+	case f.Cause.Kind != "" && !f.Plug:
+		pod.Cause = f.Cause.String()
 	}
 	return pod
 }
 
-func (q inquiries) check(context.Context) (*checkResult, error) {
+func (q inquiries) check(context.Context, url.Values) (*checkResult, error) {
 	if !q.pods.Synced() {
 		return nil, q.ready()
 	}

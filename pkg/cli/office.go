@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/bare"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/guard"
 	"github.com/fusewatch/fusewatch/pkg/internal/heal"
@@ -75,7 +76,28 @@ func (o *office) hold(ctx context.Context, healer *heal.Healer, holder *hold.Hol
 	if err := o.guard.Run(ctx, earlier.Volumes, remember); err != nil {
 		log.Error("the guard cannot run, so a container may write to the node's disk in place of a FUSE volume", "error", err)
 	}
+	if <-ctx.Done(); !healer.HasSuccessor() {
+		reporter.Leaves(o.leftBehind())
+	}
 	return nil
+}
+
+// leftBehind is for when the guard has ended.
+func (o *office) leftBehind() fault.LeftBehind {
+	left := fault.LeftBehind{SetAside: bare.Stranded(o.dir)}
+	for _, seal := range o.guard.Report().Seals {
+		left.Seals = append(left.Seals, seal.Use)
+	}
+	table, err := o.guard.Tables.Table()
+	if err != nil {
+		return left // the guard has said so
+	}
+	for m := range table.Visible(func(_ bool, path string) bool { return o.dir.Contains(path) }) {
+		if place, known := o.dir.Locate(m.Path); known && m.Plug && place.Kind != fault.SubPath {
+			left.Plugs = append(left.Plugs, fault.Use{Pod: place.Pod, Name: place.Name, Path: m.Path})
+		}
+	}
+	return left
 }
 
 // tellPod has the guard's changes told to the pod, or to the Node if the pod is not known.

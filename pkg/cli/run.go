@@ -10,13 +10,13 @@ import (
 	"os"
 	"runtime"
 	"runtime/debug"
-	"strings"
+	"sync"
 
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
-	"k8s.io/apimachinery/pkg/util/validation"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/detect"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -55,7 +55,7 @@ It logs JSON to standard error, and stops on SIGTERM or SIGINT.`,
 			if flags.node == "" {
 				return errors.New("no node name: set --node-name, or NODE_NAME from the pod's spec.nodeName")
 			}
-			fleet, err := parseFleet(daemonSet)
+			fleet, err := parseFleet("--daemonset", daemonSet)
 			if err != nil {
 				return err
 			}
@@ -77,14 +77,6 @@ It logs JSON to standard error, and stops on SIGTERM or SIGINT.`,
 	cmd.Flags().StringVar(&level, "log-level", "info", "debug, info, warn or error")
 	cmd.Flags().StringVar(&daemonSet, "daemonset", os.Getenv("FUSEWATCH_DAEMONSET"), "the agents' DaemonSet as NAMESPACE/NAME, which maxHeldNodes needs (or $FUSEWATCH_DAEMONSET)")
 	return cmd
-}
-
-func parseFleet(daemonSet string) (hold.Fleet, error) {
-	namespace, name, _ := strings.Cut(daemonSet, "/")
-	if daemonSet != "" && len(validation.IsDNS1123Label(namespace))+len(validation.IsDNS1123Subdomain(name)) > 0 {
-		return hold.Fleet{}, fmt.Errorf("--daemonset takes NAMESPACE/NAME, not %q", daemonSet)
-	}
-	return hold.Fleet{Namespace: namespace, Name: name}, nil
 }
 
 type podSource interface {
@@ -133,16 +125,25 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	}
 	defer detector.Close()
 	tuneRuntime()
-	source, holder, reporter := a.pods(client, detector), hold.New(client, a.fleet, node, a.config, log), report.New(api.events, node, log)
+	source, holder, self := a.pods(client, detector), hold.New(client, a.fleet, node, a.config, log), fault.PodUID(os.Getenv("POD_UID"))
+	reporter := report.New(api.events, &advice.Advisor{
+		Node: node, KubeletDir: string(acting.dir), Self: self, Pods: source, Config: a.config.Current, Snapshot: detector.Snapshot,
+	}, log)
 	acting.guard = guard.New(guard.Options{Dir: acting.dir, Tables: detector.Tables(), Tell: tellPod(source, reporter), Reported: detector.Resurvey, Log: log})
 	healer := heal.New(heal.Options{
 		Faults: detector, Mounts: acting.changer, Search: acting.dir.Search, Pods: source, Config: a.config, Client: client, Holder: holder, Reporter: reporter,
-		Log: log, Node: node, Parallel: a.parallel, WholeNode: a.whole, Self: fault.PodUID(os.Getenv("POD_UID")),
+		Log: log, Node: node, Parallel: a.parallel, WholeNode: a.whole, Self: self,
 	})
 	log.Info("starting", "version", buildVersion(), "node", node, "kubeletDir", a.detection.KubeletDir,
 		"dryRun", a.config.Current().DryRun, "address", addressOf(listener))
+	defer log.Info("stopped")
 
-	// All else outlives the healer, which may have a hold to end and Events to write when ctx ends.
+	// The Events outlive all else, and the rest outlives the healer, which may have a hold to end when ctx ends.
+	telling, stopTelling := context.WithCancel(context.WithoutCancel(ctx))
+	var events sync.WaitGroup
+	defer events.Wait()
+	defer stopTelling()
+	events.Go(func() { reporter.Run(telling) })
 	serving, stop := context.WithCancel(context.WithoutCancel(ctx))
 	defer stop()
 	tasks, serving := errgroup.WithContext(serving)
@@ -151,10 +152,9 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	health := monitoring{detector, source, holder, a.config, a.detection.ScanInterval, acting}
 	tasks.Go(func() error { return serve(serving, listener, newServer(health.routes(reporter.Metrics))) })
 	tasks.Go(func() error {
-		return serve(serving, statusListener, newServer(inquiries{health, node, healer, reporter.Relatives, api.events}.routes()))
+		return serve(serving, statusListener, newServer(inquiries{health, node, healer, reporter, api.events}.routes()))
 	})
 	start(source.Run)
-	start(reporter.Run)
 	start(func(ctx context.Context) { a.config.Follow(ctx, log) })
 	if a.whole && !a.config.AlwaysDryRun() {
 		tasks.Go(func() error { return acting.hold(serving, healer, holder, reporter, log) })
@@ -166,7 +166,6 @@ func runAgent(ctx context.Context, a agent) (err error) {
 	defer context.AfterFunc(serving, stopHealing)()
 	healer.Run(healing)
 	stop()
-	defer log.Info("stopped")
 	return tasks.Wait()
 }
 

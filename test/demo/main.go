@@ -1,4 +1,4 @@
-// Command demo heals three workloads in a kind cluster, and prints the times that it measured.
+// Command demo heals four workloads in a kind cluster, and prints the times that it measured.
 package main
 
 import (
@@ -28,6 +28,7 @@ func main() {
 		heal("A Deployment on a FUSE volume", one, direct)
 		heal("A Deployment of two on a staged FUSE volume", two, staged)
 		repair("A bare pod that counts in memory, repaired in place", counter, counted)
+		guard("A pod whose mount vanishes while its driver is down, kept from the node's disk", scene)
 		fmt.Println()
 		t.Logf("cleaning up")
 	})
@@ -51,7 +52,7 @@ func heal(title string, w *rig.Workload, volume string) {
 	}
 	steps := []step{
 		{died, "died: the FUSE daemon is killed"},
-		{noticed(w, old[0].Name), "noticed: fusewatch finds the connection dead"},
+		{logged(w, old[0].Name).Noticed, "noticed: fusewatch finds the connection dead"},
 		{deleted, "deleted: every pod on it"},
 		{readable, "data readable: every replacement has used the volume"},
 		{ready, "Ready: every replacement"},
@@ -77,9 +78,29 @@ func repair(title string, w *rig.Workload, volume string) {
 	}
 	printSteps(title, died, []step{
 		{died, fmt.Sprintf("died: the FUSE daemon is killed, with the count past %d", before)},
-		{noticed(w, pod.Name), "noticed: fusewatch finds the connection dead"},
+		{logged(w, pod.Name).Noticed, "noticed: fusewatch finds the connection dead"},
 		{w.FirstUse(volume, pod.UID), fmt.Sprintf("data readable: by the same process, which has since counted on to %d", after)},
 	})
+}
+
+func guard(title string, s *rig.Scene) {
+	volume := s.Volume(rig.Direct)
+	w := s.BarePod(rig.UsingClaim(volume), rig.With(rig.HostPath("/fixture"), rig.At("/fixture")), rig.Flags("-crash", "-witness", "/fixture/wrote-to-disk"))
+	pod := w.AwaitWorking(nil, volume)[0]
+	target := "/var/lib/kubelet/pods/" + string(pod.UID) + "/volumes/kubernetes.io~csi/" + volume + "/mount"
+	steps := []step{{time.Now(), "unmounted: the target is a bare directory, and the driver goes down"}}
+	s.Exec(s.T, s.Node, "umount -l "+target)
+	restore := s.CrashPlugins(rig.Direct)
+	s.AwaitEvent(s.T, s.Namespace, pod.UID, "FuseMountPlugged")
+	steps = append(steps, step{logged(w, "FuseMountPlugged").Time, "plugged: no container can start on the directory, which was sealed until now"})
+	rig.Eventually(s.T, "the container to fail", func() bool { return s.Pods.Get(pod.UID).Status.ContainerStatuses[0].RestartCount > 0 })
+	steps = append(steps, step{time.Now(), "refused: kubelet has restarted the container in vain; the driver may now come back"})
+	restore()
+	s.AwaitStillWorking(pod, volume)
+	if rig.Exists(s.Shared + "/wrote-to-disk") {
+		s.T.Fatalf("the container wrote to the node's disk")
+	}
+	printSteps(title, steps[0].at, append(steps, step{s.FirstUse(volume, pod.UID), "data readable: after kubelet's back-off, and nothing was written to the node's disk"}))
 }
 
 // awaitCount allows for the moment in which the pod has emptied its file.
@@ -99,15 +120,17 @@ func printSteps(title string, died time.Time, steps []step) {
 	}
 }
 
-// noticed reads the time from the agent's log.
-func noticed(w *rig.Workload, pod string) time.Time {
+type logLine struct{ Time, Noticed time.Time }
+
+// logged returns the first line of the agent's log that has a text.
+func logged(w *rig.Workload, text string) *logLine {
 	for line := range strings.Lines(w.Kubectl(w.T, "-n", "fusewatch", "logs", "daemonset/fusewatch")) {
-		if strings.Contains(line, pod) {
-			return rig.Decode[struct{ Noticed time.Time }](w.T, []byte(line)).Noticed
+		if strings.Contains(line, text) {
+			return rig.Decode[logLine](w.T, []byte(line))
 		}
 	}
-	w.T.Fatalf("the agent's log does not mention %s", pod)
-	return time.Time{}
+	w.T.Fatalf("the agent's log does not mention %s", text)
+	return nil
 }
 
 func later(a, b time.Time) time.Time {

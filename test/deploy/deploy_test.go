@@ -69,11 +69,18 @@ func TestValuesShapeTheManifests(t *testing.T) {
 	}
 }
 
-func TestTheUninstallJobToleratesNoDeadNode(t *testing.T) {
+func TestTheUninstallJobsTolerateNoDeadNode(t *testing.T) {
+	for _, name := range []string{"fusewatch-stop", "fusewatch-release"} {
+		t.Run(name, func(t *testing.T) { wantNoDeadNodeTolerated(t, name) })
+	}
+}
+
+func wantNoDeadNodeTolerated(t *testing.T, name string) {
+	t.Helper()
 	job := func(flags ...string) corev1.PodSpec {
 		manifests := rig.Run(t, append([]string{"helm", "template", "fusewatch", rig.Source("deploy/chart"), "--show-only", "templates/release-hook.yaml"}, flags...)...)
 		var job batchv1.Job
-		rig.Check(t, yaml.Unmarshal([]byte(manifests[strings.Index(manifests, "apiVersion: batch/v1"):]), &job))
+		rig.Check(t, yaml.Unmarshal([]byte(manifests[strings.Index(manifests, "apiVersion: batch/v1\nkind: Job\nmetadata:\n  name: "+name):]), &job))
 		return job.Spec.Template.Spec
 	}
 	spec := job("--set-json", `tolerations=[{"operator":"Exists"},{"operator":"Exists","effect":"NoSchedule"},{"key":"node.kubernetes.io/unreachable","operator":"Exists"},{"key":"gpu","operator":"Exists"}]`)
@@ -92,9 +99,9 @@ func TestTheUninstallJobToleratesNoDeadNode(t *testing.T) {
 
 func TestAlerts(t *testing.T) {
 	rig.Run(t, "promtool", "test", "rules", "testdata/alerts.yaml")
-	runbook, tests := rig.Read(t, rig.Source("docs/monitoring.md")), rig.Read(t, "testdata/alerts.yaml")
+	runbook, tests := rig.Read(t, rig.Source("docs/runbook.md")), rig.Read(t, "testdata/alerts.yaml")
 	for line := range strings.Lines(rig.Read(t, rig.Source("deploy/chart/alerts.yaml"))) {
-		if _, name, ok := strings.Cut(strings.TrimSpace(line), "alert: "); ok && (!strings.Contains(runbook, "### "+name+"\n") || !strings.Contains(tests, name)) {
+		if _, name, ok := strings.Cut(strings.TrimSpace(line), "alert: "); ok && (!strings.Contains(runbook, "## "+name+"\n") || !strings.Contains(tests, name)) {
 			t.Errorf("%s has no runbook entry, or no test", name)
 		}
 	}

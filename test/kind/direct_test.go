@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -29,6 +30,7 @@ func TestVolumesThatAreNotStaged(t *testing.T) {
 		"replacements whose daemons die are backed off": dyingReplacements,
 		"an inherited mount gets one more round":        inheritedMount,
 		"a Job that ignores disruptions completes":      tolerantJob,
+		"a sidecar's pod is not advised a repair":       sidecarIsNotAdvisedARepair,
 		"another Job is reported unless it opts in":     otherJobs,
 		"a Job that succeeds with its sidecar is left":  finishingJob(0),
 		"a Job that fails with its sidecar is left":     finishingJob(1),
@@ -264,5 +266,15 @@ func TestTheAgentsOfTwoNodesKeepToTheirOwn(t *testing.T) {
 	wantDeletes(t, here, kills)
 	if now, still := rig.FindMetric(cluster.Metrics(t, there), "fusewatch_deaths_total"); !served || !still || now != deaths || event.Source.Host != here.Node {
 		t.Errorf("the other node's agent counted %v deaths more", now-deaths)
+	}
+}
+
+// A repair could not help, so switching it on is no advice.
+func sidecarIsNotAdvisedARepair(t *testing.T, s *rig.Scene) {
+	volume := s.Volume(rig.Direct, "daemon", "sidecar")
+	pod := s.BarePod(rig.UsingClaim(volume), untilTold(volume), servedBySidecar(volume)).AwaitWorking(nil, volume)[0]
+	s.Kill(t, s.Node, volume)
+	if told := s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodSpared", "Next step").Message; strings.Contains(told, "fallback") {
+		t.Errorf("the pod is told: %s", told)
 	}
 }

@@ -234,7 +234,7 @@ func wantNoRemount(s *rig.Scene, volume string, pod *rig.Workload, because ...st
 func secretNotGranted(t *testing.T, s *rig.Scene) {
 	secret := createSecret(s, "other")
 	volume := s.NewVolume(t, s.Namespace, rig.Direct, nil, func(spec *corev1.PersistentVolumeSpec) { spec.CSI.NodePublishSecretRef = secret })
-	wantNoRemount(s, volume, s.BarePod(rig.UsingClaim(volume)), fmt.Sprintf(`add {namespace: %q, name: "other"} to the chart's repairSecrets`, s.Namespace))
+	wantNoRemount(s, volume, s.BarePod(rig.UsingClaim(volume)), "kubectl -n "+s.Namespace+" create role fusewatch:other ")
 }
 
 func driverWantsTokens(_ *testing.T, s *rig.Scene) {

@@ -71,10 +71,16 @@ func wantConfinement[Body any](t *testing.T, agent *rig.API, method, path string
 	}
 }
 
-// setDryRun works the pause switch. The annotation has kubelet fetch the ConfigMap at once.
+// setDryRun works the pause switch.
 func setDryRun(t *testing.T, on bool) {
 	t.Helper()
 	cluster.Helm(t, "upgrade", "fusewatch", rig.Source("deploy/chart"), "--reuse-values", "--set", fmt.Sprint("config.dryRun=", on))
+	awaitDryRun(t, on)
+}
+
+// awaitDryRun has kubelet fetch the ConfigMap at once, by annotating the agents' pods.
+func awaitDryRun(t *testing.T, on bool) {
+	t.Helper()
 	var prompted time.Time
 	for _, node := range cluster.Nodes {
 		rig.Eventually(t, "the reload", func() bool {

@@ -81,7 +81,7 @@ func TestADriversPodThatRunsAnotherDaemonIsNamedAndItsUsersAreLeft(t *testing.T)
 	for _, user := range m.users {
 		s.spared(user, "DriverMountDead", m.pod.Name)
 	}
-	wantRow(t, node.status(), m.pod, "DriverInUse", "delete it once")
+	wantRow(t, node.status(), m.pod, "DriverInUse", "ends any other daemon")
 	wantRow(t, node.status(), m.users[0], "DriverMountDead", "delete the driver's pod")
 	elsewhere := s.Pod()
 	s.Serve(elsewhere).Kill()

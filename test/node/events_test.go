@@ -4,6 +4,7 @@ package node
 
 import (
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 
@@ -67,7 +68,29 @@ func TestALookUpForAnEventHoldsUpNoOtherEvent(t *testing.T) {
 			}
 			s.start(neverScan)
 			daemon.Kill()
-			rig.Eventually(t, "each pod's Event", func() bool { return len(s.events(ownerOf(pods[0]), "FusePodDeleted")) == len(pods) })
+			rig.Eventually(t, "each pod's Event", func() bool {
+				return !slices.ContainsFunc(pods, func(pod *corev1.Pod) bool { return len(s.events(pod.UID, "FusePodDeleted")) == 0 })
+			})
+			s.AwaitEvent(t, s.Namespace, ownerOf(pods[0]), "FusePodDeleted")
 		})
+	}
+}
+
+func TestAnEventSaysEachThingOnceAndKeepsTheDriversError(t *testing.T) {
+	s := newScene(t)
+	v := s.StartVolume(false)
+	v.Name = s.NewVolume(t, s.Namespace, v.Driver, map[string]string{"padding": strings.Repeat("x", 1500)})
+	rig.Write(t, s.Data+"/"+v.Name+"/file", "")
+	user := v.User(rig.Unowned)
+	s.start(neverScan).AwaitConnections(1, "healthy")
+	rig.Write(t, s.Data+"/"+v.Name+"/.refuse-publish", "")
+	v.Kill()
+	s.warned(user.UID, "FuseRepairFailed", "told not to publish", strings.Repeat("x", 1500))
+	s.spared(user.Pod, "NoOwner")
+	for _, event := range s.Events(t, s.Namespace, user.UID) {
+		sentences := strings.Split(event.Message, ". ")
+		if len(slices.Compact(slices.Sorted(slices.Values(sentences)))) < len(sentences) || strings.Count(event.Message, "told not to publish") > 1 {
+			t.Errorf("%s repeats itself: %s", event.Reason, event.Message)
+		}
 	}
 }

@@ -41,9 +41,9 @@ func TestASparedPodsEventSaysHowToSwitchRepairOn(t *testing.T) {
 	bare, annotated, excluded := v.User(rig.Unowned), v.User(rig.Annotated("repair")), v.User(rig.Annotated("report"))
 	s.start(neverScan, s.noRepair()).AwaitConnections(3, "healthy")
 	v.Kill()
-	s.spared(bare.Pod, "NoOwner", `"repair: fallback"`)
-	s.spared(annotated.Pod, "RepairOnly", `"repair: fallback"`)
-	if told := s.AwaitEvent(t, s.Namespace, excluded.UID, "FusePodSpared").Message; strings.Contains(told, "repair") {
+	s.spared(bare.Pod, "NoOwner", "config.repair=fallback")
+	s.spared(annotated.Pod, "RepairOnly", "config.repair=fallback")
+	if told := s.AwaitEvent(t, s.Namespace, excluded.UID, "FusePodSpared").Message; strings.Contains(told, "fallback") {
 		t.Errorf("an excluded pod is told: %s", told)
 	}
 	s.untouched(bare.Pod, annotated.Pod)

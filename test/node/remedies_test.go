@@ -216,7 +216,10 @@ func TestNoEventAdvisesDeletingAPodThatHasFiles(t *testing.T) {
 	s.start(neverScan, s.noRepair()).AwaitConnections(1, "healthy")
 	v.Kill()
 	for _, user := range []*rig.User{holder, owned, bare} {
-		told := s.AwaitEvent(t, s.Namespace, user.UID, "FusePodSpared", holder.Name+", save its local data").Message
+		told := s.AwaitEvent(t, s.Namespace, user.UID, "FusePodSpared", holder.Name, "Next step").Message
+		if user != bare {
+			contains(t, told, "save its emptyDirs")
+		}
 		if strings.Contains(told, "delete every pod") {
 			t.Errorf("pod %s is told: %s", user.Name, told)
 		}

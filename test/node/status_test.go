@@ -4,7 +4,6 @@ package node
 
 import (
 	"fmt"
-	"net/http"
 	"slices"
 	"strings"
 	"syscall"
@@ -30,7 +29,7 @@ func (s *scene) startIn(fleet *rig.Fleet, flags ...string) *member {
 	m := &member{scene: s, address: rig.FreeAddress(), flags: []string{"--agent-namespace", fleet.Namespace, "-l", fleet.Selector()}}
 	fleet.Join(s.Name)
 	fleet.AddAgentPod(s.Name, m.address)
-	m.agent = s.start(append(flags, neverScan, "--status-address", m.address)...)
+	m.agent = s.start(append([]string{neverScan, "--status-address", m.address}, flags...)...)
 	return m
 }
 
@@ -44,13 +43,14 @@ func (m *member) check() string {
 	return output
 }
 
+// wantRow looks for a text in any of the next steps.
 func wantRow(t *testing.T, status *rig.Status, pod *corev1.Pod, reason, nextStep string, blocks ...*corev1.Pod) {
 	t.Helper()
 	row, blocked := status.Pod(pod.Name), []string{}
 	for _, other := range blocks {
 		blocked = append(blocked, other.Namespace+"/"+other.Name)
 	}
-	if slices.Sort(blocked); row.Reason != reason || !strings.Contains(row.NextStep, nextStep) || !slices.Equal(row.Blocks, blocked) {
+	if slices.Sort(blocked); row.Reason != reason || !strings.Contains(fmt.Sprint(row.NextSteps), nextStep) || !slices.Equal(row.Blocks, blocked) {
 		t.Errorf("pod %s has %+v, want %s, %q and %v", pod.Name, row, reason, nextStep, blocked)
 	}
 }
@@ -75,8 +75,9 @@ func TestStatusListsBrokenPodsTaintsAndSilence(t *testing.T) {
 	stopped.agent.Pause()
 	defer stopped.agent.Signal(syscall.SIGCONT)
 	status := blocked.status("--timeout=5s")
-	wantRow(t, status, bare, "NoOwner", "set config.repair=fallback; or delete the pod", v.pods[0])
-	wantRow(t, status, v.pods[0], "UserInTheWay", "for "+blocked.Namespace+"/"+bare.Name+", delete the pod")
+	wantRow(t, status, bare, "NoOwner", "save its manifest", v.pods[0])
+	contains(t, status.Pod(bare.Name).NextStep, "set config.repair=fallback")
+	wantRow(t, status, v.pods[0], "UserInTheWay", "for "+blocked.Namespace+"/"+bare.Name+", save its manifest")
 	if row := status.Pod(bare.Name); row.Claim != v.name || row.Node != blocked.Name || !row.NeedsPerson || len(status.Pods) != 2 || status.ExitCode != 1 {
 		t.Errorf("status gave %+v", status)
 	}
@@ -117,69 +118,6 @@ func TestPodNamesNeedTheAPIServersPermission(t *testing.T) {
 		stdout, _, _ := rig.StatusText(t, viewer, m.flags...)
 		return strings.Contains(stdout, pod.Name)
 	})
-}
-
-func TestWhatIfChangesNothingAndAgreesWithTheDeath(t *testing.T) {
-	s := newScene(t)
-	free, blocked, direct := s.stage(1), s.stageAnother(1), s.Pod()
-	tolerant, slow, bare := blocked.user(toleratesAll), blocked.user(rig.Grace(300)), s.Pod(rig.Unowned)
-	s.Serve(direct)
-	daemons := []*rig.Daemon{blocked.daemon, s.Serve(bare)}
-	host := rig.Serve(t, nil, rig.TempDir(t))
-	onHost := s.Pod(rig.With(rig.HostPath(host.Path), rig.At("/host")))
-	s.StartContainer(onHost, host.Path, "/host")
-	m := s.startIn(rig.NewFleet(t, api, 1), s.configFlag("{dryRun: true, repair: never}"))
-	m.agent.AwaitConnections(5, "healthy")
-
-	forecast := m.status("--what-if")
-	wantRow(t, forecast, tolerant, "PassesTaint", "toleration", blocked.pods[0])
-	wantRow(t, forecast, slow, "LongGrace", "maxGracePeriod", blocked.pods[0])
-	wantRow(t, forecast, blocked.pods[0], "UserInTheWay", tolerant.Name)
-	wantRow(t, forecast, bare, "NoOwner", "set config.repair=fallback; or run it under a Deployment")
-	wantRow(t, forecast, onHost, "HostPathNotListed", "config.hostPaths")
-	if len(forecast.Pods) != 5 || forecast.ExitCode != 1 || forecast.Pod(slow.Name).Claim != blocked.name {
-		t.Errorf("the forecast is %+v", forecast)
-	}
-	if writes := s.proxy.Requests.Where(func(r rig.Request) bool { return r.Method != http.MethodGet && !r.Trial }); len(writes) > 0 {
-		t.Errorf("the agent sent %v", writes)
-	}
-
-	for _, daemon := range append(daemons, free.daemon) {
-		daemon.Kill()
-	}
-	s.AwaitEvent(t, s.Namespace, free.pods[0].UID, "FuseDryRun")
-	s.spared(slow, "UserInTheWay")
-	status := m.status()
-	wantRow(t, status, free.pods[0], "DryRun", "set config.dryRun=false")
-	for _, pod := range []*corev1.Pod{tolerant, slow, blocked.pods[0], bare} {
-		if got, want := status.Pod(pod.Name).Reason, forecast.Pod(pod.Name).Reason; got != want {
-			t.Errorf("pod %s is %s, and was forecast as %s", pod.Name, got, want)
-		}
-	}
-}
-
-func TestWhatIfFindsWhatTheAPIServerWouldRefuse(t *testing.T) {
-	s := newScene(t)
-	v := s.StartVolume(true)
-	protected, beside, bare := v.User(), v.User(), s.StartVolume(false).User(rig.Unowned)
-	m := s.startIn(rig.NewFleet(t, api, 1), s.noRepair())
-	m.agent.AwaitConnections(2, "healthy")
-	deletesProtected := func(r rig.Request) bool { return r.Removes() && r.Names(rig.PathOf(protected.Pod)) }
-	s.proxy.Fail(deletesProtected, rig.Refusal(http.StatusBadRequest))
-	forecast := m.status("--what-if")
-	wantRow(t, forecast, protected.Pod, "APIRefused", "webhook", beside.Pod)
-	contains(t, forecast.Pod(protected.Name).Explanation, "policy.test")
-
-	s.configFlag("repair: fallback")
-	m.agent.Await("configuration reloaded")
-	if forecast = m.status("--what-if"); forecast.ExitCode != 0 {
-		t.Errorf("with repair, the forecast is %+v", forecast)
-	}
-	s.proxy.Fail(func(r rig.Request) bool { return strings.Contains(r.Path, "csidrivers") }, rig.Refusal(http.StatusForbidden))
-	wantRow(t, m.status("--what-if"), bare.Pod, "NoOwner", "not repaired in place: the agent may not get csidrivers")
-	if v.Calls() != "" {
-		t.Errorf("the driver has had %s", v.Calls())
-	}
 }
 
 func TestCheckGivesTheRunningAgentsVerdicts(t *testing.T) {

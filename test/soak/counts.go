@@ -1,5 +1,3 @@
-// Package soak is a seeded chaos run, and the checker that judges it. The checker
-// knows only what the run did, and what the API server, /proc and the node's disk show.
 package soak
 
 import (
@@ -7,23 +5,23 @@ import (
 	"strings"
 )
 
-// count is one kind of thing that can go wrong. docs/soak.md defines each.
+// count is one kind of thing that can go wrong.
 type count int
 
 const (
-	missedDeaths count = iota
-	wrongDeletions
-	failedUnmounts
-	leftoverTaints
-	diskWrites
-	lostFiles
-	falseOutcomes
-	untoldPods
-	detachedMounts
-	gainedRights
-	leakedMounts
-	leakedDaemons
-	immutableDirectories
+	missedDeaths         count = iota // a workload that the repair mode promises to heal does not work again, or a pod does not end
+	wrongDeletions                    // the pod was annotated or had a file, or its daemon was not killed
+	failedUnmounts                    // an ordinary one, the driver's or the run's
+	leftoverTaints                    // at the end
+	diskWrites                        // a file lies beneath a target or a staging directory, or was set aside
+	lostFiles                         // of an emptyDir, before the run removes the pod
+	falseOutcomes                     // an Event calls a pod healed that has not worked since the death
+	untoldPods                        // a pod stays broken with no Warning, other than for a hang, a deletion or a restart
+	detachedMounts                    // a live mount goes from the target of a pod that is not terminating
+	gainedRights                      // a container's mount has lost a restriction, shows another folder, or has gained propagation
+	leakedMounts                      // one outlives its volume's pods, or is left beneath a repaired one
+	leakedDaemons                     // one outlives its volume's pods
+	immutableDirectories              // one stays so after its repair, or after its pods
 	// Each of these is the agent's growth beyond its allowance.
 	descriptors
 	threads

@@ -77,7 +77,7 @@ var sabotages = map[string]sabotage{
 		faults: (*nodeRun).kill, rises: map[count]string{missedDeaths: "was not deleted"},
 	},
 	"repairs nothing": {
-		file: "hostmount/repair.go", before: "if err := canSwap()", code: "return result, context.Canceled",
+		file: "hostmount/repair.go", before: "if err := CanSwap()", code: "return result, context.Canceled",
 		faults: playing(fallback, plainDirect, killAll, shape{role: repairOnly}), rises: map[count]string{missedDeaths: "is broken under repair: fallback"},
 	},
 	"deletes an excluded pod": {

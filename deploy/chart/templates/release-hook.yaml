@@ -1,34 +1,44 @@
 {{- /*
-An agent releases its node as it stops, but an uninstall, or an upgrade that
-switches restaging off, takes its rights away first. This Job does it instead.
-Its own rights last only as long as it runs.
+An uninstall takes the agents' rights away along with their pods. So before that, the Job "stop" stops them
+while they can still end their work, and prints what they leave. The Job "release" takes off any taint that is left:
+after an uninstall by a tool that runs no pre-delete hook, or after an upgrade that switches restaging off.
+Each Job's rights last only as long as it runs.
 */ -}}
-{{- $name := printf "%s-release" (include "fusewatch.name" .) -}}
+{{- $agents := include "fusewatch.name" . -}}
+{{- $hooks := dict "stop" "pre-delete" "release" (ternary "post-delete" "post-delete,post-upgrade" (dig "restage" true .Values.config)) -}}
 {{- define "fusewatch.hook" -}}
 annotations:
-  helm.sh/hook: post-delete{{ if not (dig "restage" true .Values.config) }},post-upgrade{{ end }}
+  helm.sh/hook: {{ . }}
   helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded,hook-failed
 {{- end -}}
+{{- range $job, $hook := $hooks }}
+{{- $name := printf "%s-%s" $agents $job }}
+{{- with $ }}
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
-  {{- include "fusewatch.hook" . | nindent 2 }}
+  {{- include "fusewatch.hook" $hook | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: {{ $name }}
-  {{- include "fusewatch.hook" . | nindent 2 }}
+  {{- include "fusewatch.hook" $hook | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
+  {{- if eq $job "stop" }}
+  - {apiGroups: [""], resources: [pods, events], verbs: [list]}
+  - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $agents }}], verbs: [delete]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: {{ $name }}
-  {{- include "fusewatch.hook" . | nindent 2 }}
+  {{- include "fusewatch.hook" $hook | nindent 2 }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
@@ -38,8 +48,11 @@ kind: Job
 metadata:
   name: {{ $name }}
   namespace: {{ .Release.Namespace }}
-  {{- include "fusewatch.hook" . | nindent 2 }}
+  {{- include "fusewatch.hook" $hook | nindent 2 }}
     helm.sh/hook-weight: "1"
+    {{- if eq $job "stop" }}
+    helm.sh/hook-output-log-policy: hook-succeeded,hook-failed
+    {{- end }}
 spec:
   activeDeadlineSeconds: 180
   template:
@@ -61,7 +74,7 @@ spec:
       containers:
         - name: release
           {{- include "fusewatch.image" . | nindent 10 }}
-          args: [release]
+          args: [release{{ if eq $job "stop" }}, --stop={{ .Release.Namespace }}/{{ $agents }}{{ end }}]
           securityContext:
             runAsNonRoot: true
             {{- if not (include "fusewatch.onOpenShift" .) }}
@@ -71,3 +84,5 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+{{- end }}
+{{- end }}

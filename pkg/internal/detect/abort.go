@@ -2,18 +2,34 @@ package detect
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-var errNotHung = errors.New("the connection is no longer hung")
-
 // Abort ends a connection, if it is still hung. It waits for the detector, and never for a daemon.
 func (d *Detector) Abort(ctx context.Context, id uint64) error {
-	request := abortRequest{id, make(chan error, 1)}
+	return d.requestAbort(ctx, abortRequest{id: id, state: fault.Hung, cause: abortedByAgent})
+}
+
+// AbortForDrill is Abort for a connection that is healthy.
+func (d *Detector) AbortForDrill(ctx context.Context, id uint64) error {
+	return d.requestAbort(ctx, abortRequest{id: id, state: fault.Healthy, cause: fault.Cause{Kind: fault.Drill}})
+}
+
+var abortedByAgent = fault.Cause{Kind: fault.Aborted, Process: "fusewatch"}
+
+type abortRequest struct {
+	id    uint64
+	state fault.State // that the connection must have
+	cause fault.Cause
+	done  chan error
+}
+
+func (d *Detector) requestAbort(ctx context.Context, request abortRequest) error {
+	request.done = make(chan error, 1)
 	select {
 	case d.aborts <- request:
 		return <-request.done
@@ -22,27 +38,22 @@ func (d *Detector) Abort(ctx context.Context, id uint64) error {
 	}
 }
 
-type abortRequest struct {
-	id   uint64
-	done chan error
-}
-
-func (o *owner) abortHung(id uint64) error {
+func (o *owner) abortOnRequest(request abortRequest) error {
 	for _, c := range o.records.conns {
-		if c.id == id && c.state == fault.Hung && c.end == nil {
-			return o.abort(c)
+		if c.id == request.id && c.state == request.state && c.end == nil {
+			return o.abort(c, request.cause)
 		}
 	}
-	return errNotHung
+	return fmt.Errorf("the connection is no longer %s", request.state)
 }
 
-func (o *owner) abort(c *conn) error {
+func (o *owner) abort(c *conn, cause fault.Cause) error {
 	began := time.Now()
 	if err := c.handle.Abort(); err != nil {
 		return err
 	}
 	o.records.ended(c, fault.Scan, began)
-	c.end.cause = fault.Cause{Kind: fault.Aborted, Process: "fusewatch"}
+	c.end.cause = cause
 	o.confirm([]*conn{c})
 	return nil
 }
@@ -70,7 +81,7 @@ func (o *owner) releaseUnmounted() {
 			free := o.helper.OnlyProbesHold(o.ctx, c.device, points)
 			o.post(func() {
 				c.release = release{tries: c.release.tries + 1, retryAt: time.Now().Add(wake.Doubled(firstRelease, lastRelease, c.release.tries))}
-				if o.unpublished = true; free && unmounted(c) && o.questions.Load().MayAbort && o.abort(c) == nil {
+				if o.unpublished = true; free && unmounted(c) && o.questions.Load().MayAbort && o.abort(c, abortedByAgent) == nil {
 					o.opts.Log.Info("ended a hung connection that was mounted nowhere, and that only a probe kept alive", "device", c.device.String())
 				}
 			})

@@ -100,7 +100,7 @@ func (r *records) condition(c *conn) fault.Condition {
 	}
 	return fault.Condition{
 		ID: c.id, Device: c.device, State: c.state, Detail: c.detail, Trigger: fault.Scan,
-		Began: c.noticed, Noticed: c.noticed, Recovered: c.recovered, Plug: c.isPlug(),
+		Began: c.noticed, Noticed: c.noticed, Recovered: c.recovered, Plug: c.isPlug(), Daemon: c.daemon,
 	}
 }
 
@@ -108,7 +108,7 @@ func (r *records) condition(c *conn) fault.Condition {
 func (r *records) death(c *conn) fault.Condition {
 	condition := fault.Condition{
 		ID: c.id, Device: c.device, State: fault.Dead, Detail: c.detail, Trigger: c.end.trigger, Cause: c.end.cause,
-		Began: c.end.began, Noticed: c.noticed, Plug: c.isPlug(), Origin: c.origin(),
+		Began: c.end.began, Noticed: c.noticed, Plug: c.isPlug(), Origin: c.origin(), Daemon: c.daemon,
 	}
 	if c.state != fault.Dead {
 		condition.Noticed = c.end.began

@@ -27,6 +27,8 @@ type conn struct {
 	noticed, recovered time.Time
 	probing            bool
 	release            release
+	daemon             *fault.Daemon
+	daemonSought       bool
 
 	end *ending // nil until the kernel has said that it ended the connection
 }

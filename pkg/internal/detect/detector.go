@@ -45,6 +45,8 @@ type Detector struct {
 	seesContainers bool
 	watch          *mounts.Watch
 	hostWatch      *mounts.Watch // nil if the host's table is the agent's own, or cannot be seen
+	tracker        *drivers.Tracker
+	helper         *probe.Helper
 	snapshot       atomic.Pointer[fault.Snapshot]
 	health         atomic.Pointer[fault.Health]
 
@@ -63,6 +65,7 @@ func New(opts Options) (*Detector, error) {
 	}
 	d := &Detector{
 		opts: opts, seesContainers: kubelet.SeesHostProcesses(), watch: watch,
+		tracker: drivers.NewTracker(opts.KubeletDir), helper: &probe.Helper{Timeout: opts.ProbeTimeout},
 		changed: wake.New(), resurvey: wake.New(), recheck: wake.New(), aborts: make(chan abortRequest),
 	}
 	if d.seesContainers && !kubelet.SharesMounts(mounts.HostProcess()) {
@@ -142,10 +145,8 @@ func (d *Detector) hostVersion() uint64 {
 func (d *Detector) Run(ctx context.Context) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	tracker := drivers.NewTracker(d.opts.KubeletDir)
 	o := &owner{
-		Detector: d, ctx: ctx, records: newRecords(d.opts.KubeletDir, tracker, d.opts.Profiles), tracker: tracker,
-		helper: &probe.Helper{Timeout: d.opts.ProbeTimeout}, surveySoon: time.NewTimer(d.opts.ScanInterval),
+		Detector: d, ctx: ctx, records: newRecords(d.opts.KubeletDir, d.tracker, d.opts.Profiles), surveySoon: time.NewTimer(d.opts.ScanInterval),
 		inbox: make(chan func(), inboxSize), teardowns: make(chan trigger.Teardown, inboxSize),
 	}
 	o.surveySoon.Stop()
@@ -158,15 +159,15 @@ func (d *Detector) Run(ctx context.Context) error {
 	})
 	o.run()
 	o.tasks.Wait()
-	tracker.Wait()
-	o.helper.Close()
+	d.tracker.Wait()
 	o.records.stagings.attempts.Close()
 	s.close()
 	return err
 }
 
-// Close is for when Run has returned, and nothing uses Tables any more.
+// Close is for when Run has returned, and nothing uses the detector any more.
 func (d *Detector) Close() {
+	d.helper.Close()
 	if d.watch.Close(); d.hostWatch != nil {
 		d.hostWatch.Close()
 	}
@@ -182,8 +183,6 @@ type owner struct {
 	tasks      sync.WaitGroup
 	inbox      chan func()
 	teardowns  chan trigger.Teardown
-	tracker    *drivers.Tracker
-	helper     *probe.Helper
 	surveySoon *time.Timer
 	discarding sync.Mutex // so that a burst of deaths takes one thread, not hundreds
 
@@ -193,6 +192,8 @@ type owner struct {
 	unpublished bool
 	rejudge     <-chan time.Time // fires at rejudgeAt, when time alone changes the snapshot
 	rejudgeAt   time.Time
+
+	seekingDaemons bool
 }
 
 func (o *owner) run() {
@@ -205,7 +206,7 @@ func (o *owner) run() {
 		case observation := <-o.inbox:
 			observation()
 		case request := <-o.aborts:
-			request.done <- o.abortHung(request.id)
+			request.done <- o.abortOnRequest(request)
 		case <-o.rejudge:
 			o.rejudge, o.unpublished = nil, true
 		case <-o.recheck:
@@ -251,6 +252,7 @@ func (o *owner) publish() {
 		}
 	}
 	o.releaseUnmounted()
+	o.seekDaemons()
 }
 
 func (o *owner) rejudgeIn(pause time.Duration) {

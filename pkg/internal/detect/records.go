@@ -161,6 +161,7 @@ func (r *records) probed(c *conn, p probed) bool {
 		state = fault.Healthy
 	case p.Outcome == probe.Late:
 		state, p.Detail = fault.Hung, fmt.Sprintf("no answer within %v", p.timeout)
+		c.daemonSought = c.state == fault.Hung // the daemon may have gone, and left its descriptor with another process
 	}
 	if state == c.state {
 		return false

@@ -46,6 +46,12 @@ const (
 	// While something else holds a hung connection that is mounted nowhere, the pause before the next search doubles between these.
 	firstRelease, lastRelease = time.Second, time.Minute
 
+	// A new connection's daemon is looked for after daemonDelay, which leaves the processor to a repair or a pod's start.
+	// The next search waits daemonShare times as long as the last one took, up to longestDaemonPause.
+	daemonDelay, daemonShare, longestDaemonPause = 100 * time.Millisecond, 50, 10 * time.Second
+	// The preflight counts a process as keeping a mount if it has a file there twice, keeperPause apart.
+	keeperPause = 50 * time.Millisecond
+
 	// A survey waits this long for new drivers' answers, so that the first verdicts rest on them.
 	discoveryPatience = 500 * time.Millisecond
 	// A recheck calls the driver of a broken volume if its last answer is older than this.

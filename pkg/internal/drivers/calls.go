@@ -8,6 +8,7 @@ import (
 	"os"
 	"strings"
 
+	"golang.org/x/sys/unix"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/encoding/protowire"
@@ -16,12 +17,25 @@ import (
 
 // accepts reports whether a socket accepts connections. It does not block.
 func accepts(socket string) bool {
+	_, ok := listenerOf(socket)
+	return ok
+}
+
+// listenerOf is accepts with the ID of the process that listens, which is zero without hostPID.
+func listenerOf(socket string) (pid int32, accepts bool) {
 	conn, err := dial(context.Background(), socket)
 	if err != nil {
-		return false
+		return 0, false
 	}
-	_ = conn.Close()
-	return true
+	defer conn.Close()
+	if raw, err := conn.(*net.UnixConn).SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			if peer, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
+				pid = peer.Pid
+			}
+		})
+	}
+	return pid, true
 }
 
 // dial goes through /proc, since a socket's address has room for only 107 bytes.

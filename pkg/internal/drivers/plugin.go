@@ -136,6 +136,6 @@ func (p *Plugin) explain(call string, r fault.Request, err error) error {
 	case r.Confidential:
 		return fault.MayPass(fmt.Errorf("%s failed with %s; the driver's log has the message, which may quote a Secret", call, answer.Code()))
 	default:
-		return fault.MayPass(fmt.Errorf("%s failed with %s: %.300q", call, answer.Code(), answer.Message()))
+		return fault.MayPass(fmt.Errorf("%s failed with %s: %s", call, answer.Code(), fault.Quote(answer.Message())))
 	}
 }

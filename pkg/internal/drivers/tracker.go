@@ -7,6 +7,7 @@ import (
 	"context"
 	"os"
 	"path/filepath"
+	"strconv"
 	"sync"
 	"time"
 
@@ -50,6 +51,9 @@ type driver struct {
 	registrar  string // its registration socket, once that has answered
 	endpoint   string
 	plugin     calls
+	// listener is the process that was last seen to listen at the endpoint, and pod is that one's.
+	listener int32
+	pod      fault.PodUID
 }
 
 // calls is the history of the calls to one socket.
@@ -138,17 +142,27 @@ func (t *Tracker) Stages(name string) bool {
 // a container of its own, and listens while the plugin crash-loops.
 func (t *Tracker) Status(name string) fault.Driver {
 	t.mu.Lock()
-	d := *t.driver(name)
-	t.mu.Unlock()
+	defer t.mu.Unlock()
+	d := t.driver(name)
+	listens := d.endpoint == "" || t.noteListener(d)
 	registrar := cmp.Or(d.registrar, t.dir.ConventionalSocket(name))
-	status := fault.Driver{State: fault.DriverUp, Started: made(cmp.Or(d.endpoint, registrar)), Answered: d.plugin.answered, Endpoint: d.endpoint}
+	status := fault.Driver{State: fault.DriverUp, Started: made(cmp.Or(d.endpoint, registrar)), Answered: d.plugin.answered, Endpoint: d.endpoint, Pod: d.pod}
 	switch {
 	case d.registrar == "" && status.Started.IsZero():
 		status.State = fault.DriverUnseen
-	case d.plugin.failed, !accepts(registrar), d.endpoint != "" && !accepts(d.endpoint):
+	case d.plugin.failed, !accepts(registrar), !listens:
 		status.State = fault.DriverDown
 	}
 	return status
+}
+
+func (t *Tracker) noteListener(d *driver) (listens bool) {
+	pid, listens := listenerOf(d.endpoint)
+	if listens && pid != d.listener {
+		d.listener = pid
+		d.pod, _ = t.dir.PodOfProcess(strconv.Itoa(int(pid)))
+	}
+	return listens
 }
 
 func made(socket string) time.Time {

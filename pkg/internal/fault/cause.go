@@ -2,7 +2,7 @@ package fault
 
 import "fmt"
 
-// CauseKind is why a connection ended. Only the eBPF trigger can tell.
+// CauseKind is why a connection ended. The eBPF trigger can tell, and so can the status of its daemon's pod.
 type CauseKind string
 
 // The kinds of cause.
@@ -15,10 +15,12 @@ const (
 	Closed       CauseKind = "closed"
 	Aborted      CauseKind = "aborted"
 	ForceUnmount CauseKind = "force-unmounted"
+	PodDeleted   CauseKind = "pod-deleted"
+	Drill        CauseKind = "drill"
 )
 
 // CauseKinds lists every kind of cause.
-var CauseKinds = []CauseKind{Unexplained, Killed, Crashed, Exited, OOMKilled, Closed, Aborted, ForceUnmount}
+var CauseKinds = []CauseKind{Unexplained, Killed, Crashed, Exited, OOMKilled, Closed, Aborted, ForceUnmount, PodDeleted, Drill}
 
 // Cause says why a connection ended. It is zero while the connection is up.
 type Cause struct {
@@ -27,6 +29,8 @@ type Cause struct {
 	Code    int    // the signal or the exit status
 	// ByKernel is set if a kernel thread aborted it. A request time-out is the usual reason, but the event does not say.
 	ByKernel bool
+	// Pod is the daemon's, as NAMESPACE/NAME, if that is where the cause lies.
+	Pod string
 }
 
 func (c Cause) String() string {
@@ -38,7 +42,14 @@ func (c Cause) String() string {
 	case Exited:
 		return fmt.Sprintf("its daemon %q exited with status %d", c.Process, c.Code)
 	case OOMKilled:
+		if c.Pod != "" {
+			return fmt.Sprintf("the container of its daemon %q, in pod %s, was killed for lack of memory", c.Process, c.Pod)
+		}
 		return fmt.Sprintf("its daemon %q was killed for lack of memory", c.Process)
+	case PodDeleted:
+		return fmt.Sprintf("its daemon %q ended when pod %s was deleted, as in a rollout", c.Process, c.Pod)
+	case Drill:
+		return "a drill has ended the connection"
 	case Closed:
 		return fmt.Sprintf("its daemon %q closed the connection", c.Process)
 	case Aborted:

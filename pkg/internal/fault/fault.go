@@ -117,6 +117,7 @@ type Condition struct {
 	State  State
 	Detail string // why it is not healthy; for Missing, why the plain directory may be meant
 	Cause  Cause
+	Daemon *Daemon // nil if it has not been found
 
 	Trigger Trigger
 	Began   time.Time // the earliest that the state can have begun

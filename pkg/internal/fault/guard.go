@@ -122,3 +122,10 @@ type MountChange struct {
 	Staging StagingID // for PlugStaging: the staging that the path must still belong to, or zero for any
 	To      string    // for SetAside: where the directory has gone
 }
+
+// LeftBehind is what stays on a node when its agent has gone.
+type LeftBehind struct {
+	// Plugs and Seals have a Path, and a Pod unless that is a staging path.
+	Plugs, Seals []Use
+	SetAside     []string
+}

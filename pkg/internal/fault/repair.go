@@ -2,6 +2,7 @@ package fault
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 )
 
@@ -35,6 +36,18 @@ type Failure struct {
 	TryAgain bool
 	// NeedsNewPod is set if restarting a container would not help either.
 	NeedsNewPod bool
+	// Ungranted is set if the agent may not read a Secret.
+	Ungranted Secret
+}
+
+// Secret names one that a driver mounts with.
+type Secret struct{ Namespace, Name string }
+
+// SecretDenied is the error of a remount for which the agent may not read a Secret.
+type SecretDenied struct{ Secret }
+
+func (e SecretDenied) Error() string {
+	return fmt.Sprintf("the agent may not read the volume's Secret %.253q in namespace %.63q, which the chart's repairSecrets would grant", e.Name, e.Namespace)
 }
 
 // FailureOf returns the failure for an error, which may be nil.
@@ -42,7 +55,8 @@ func FailureOf(err error) Failure {
 	if err == nil {
 		return Failure{}
 	}
-	return Failure{Text: err.Error(), TryAgain: errors.Is(err, ErrTryAgain), NeedsNewPod: errors.Is(err, ErrNeedsNewPod)}
+	denied, _ := errors.AsType[SecretDenied](err)
+	return Failure{Text: err.Error(), TryAgain: errors.Is(err, ErrTryAgain), NeedsNewPod: errors.Is(err, ErrNeedsNewPod), Ungranted: denied.Secret}
 }
 
 // Reattach asks for a pod's dead mounts to be swapped for live ones: in its containers, and kubelet's binds on the host.

@@ -1,6 +1,7 @@
 package fault
 
 import (
+	"path"
 	"time"
 )
 
@@ -107,6 +108,14 @@ func (f Fault) Same(other Fault) bool { return f.ID == other.ID && f.Name == oth
 // InEmptyDir reports whether the mount is one that a container of the pod makes for the others.
 func (f Fault) InEmptyDir() bool { return InEmptyDir(f.Pod, f.HostPath) }
 
+// ListedAs returns the paths by which hostPaths may list a host mount. A pod may have the folder above the mount.
+func (f Fault) ListedAs() []string {
+	if f.Nested {
+		return []string{path.Dir(f.HostPath)}
+	}
+	return []string{f.HostPath, f.HostPoint}
+}
+
 // BlocksDaemon reports whether the mount is on the very path that the pod's own daemon mounts on.
 func (f Fault) BlocksDaemon() bool {
 	return f.Where == OnHost && f.Kind == HostPath && f.Path == f.HostPoint
@@ -205,4 +214,5 @@ type Driver struct {
 	Started  time.Time // when its socket was made
 	Answered time.Time // when the last call that it answered was sent
 	Endpoint string    // its plugin's socket, if that is known and within the agent's reach
+	Pod      PodUID    // in which the plugin was last seen to listen there
 }

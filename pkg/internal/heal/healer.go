@@ -165,7 +165,7 @@ func (h *Healer) makePlan() {
 	h.scene = &scene
 }
 
-// startJobs is the one way to a deletion, a taint, a change of mounts, a signal or an abort.
+// startJobs is the one way to a deletion, a taint, a change of mounts, a signal or, but for a drill, an abort.
 func (h *Healer) startJobs(ctx context.Context) {
 	h.work = map[jobKey]policy.Work{}
 	start := func(key jobKey, w policy.Work, job func(context.Context, jobKey)) {

@@ -14,7 +14,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// Faults is the kernel side's detector. Only Abort may block.
+// Faults is the kernel side's detector. Only the aborts and UsersOf may block.
 type Faults interface {
 	Snapshot() *fault.Snapshot
 	Changed() <-chan struct{}
@@ -24,6 +24,8 @@ type Faults interface {
 	Ask(fault.Questions)
 	Recollect(fault.Recollection)
 	Abort(ctx context.Context, connection uint64) error
+	AbortForDrill(ctx context.Context, connection uint64) error
+	UsersOf(fault.Device) (fault.Users, error)
 }
 
 // Mounts does a job's mount work, in a helper process.

@@ -204,7 +204,11 @@ func (b *board) concludeRepair(user policy.RepairUser, a attempt) (tryAgain bool
 		if !a.quiet {
 			b.Reporter.RepairFailed(*user.Case, step, why, progress.Failures == 0 || progress.Failed != step)
 		}
-		progress.Failed, progress.Why, progress.RetryAt = step, why, now.Add(policy.BackOff(progress.Failures))
+		pause := policy.BackOff(progress.Failures)
+		if progress.Ungranted = failure.Ungranted; failure.Ungranted.Name != "" {
+			pause = min(pause, grantPause)
+		}
+		progress.Failed, progress.Why, progress.RetryAt = step, why, now.Add(pause)
 		progress.Failures, progress.TryingSince = progress.Failures+1, time.Time{}
 		progress.RestartIsFutile = progress.RestartIsFutile || failure.NeedsNewPod
 	}

@@ -126,20 +126,14 @@ func (b *board) journal() journal.Journal {
 // windDownIfUninstalled is for an agent that has been told to stop while the node is tainted. In an upgrade or a restart,
 // the next agent goes on from the journal. After an uninstall there is none, so this one ends its jobs as a pause would.
 func (h *Healer) windDownIfUninstalled(jobs context.Context) {
-	self := h.Pods.Get(h.Self)
 	released := func() bool { return !h.Holder.Status().Answerable }
-	if !h.acting || self == nil || released() {
+	if !h.acting || h.Pods.Get(h.Self) == nil || released() {
 		return
-	}
-	hasSuccessor := func() bool {
-		return slices.ContainsFunc(h.Pods.All(), func(pod *policy.Pod) bool {
-			return pod.Key != self.Key && pod.Workload() == self.Workload() && !pod.Terminating()
-		})
 	}
 	waiting, cancel := context.WithTimeout(jobs, successorTime)
 	defer cancel()
-	h.loop(waiting, jobs, func() bool { return released() || hasSuccessor() })
-	if now := h.Pods.Get(h.Self); released() || hasSuccessor() || now != nil && !now.Terminating() {
+	h.loop(waiting, jobs, func() bool { return released() || h.HasSuccessor() })
+	if now := h.Pods.Get(h.Self); released() || h.HasSuccessor() || now != nil && !now.Terminating() {
 		return
 	}
 	h.uninstalling = true
@@ -148,9 +142,17 @@ func (h *Healer) windDownIfUninstalled(jobs context.Context) {
 	h.loop(windingDown, jobs, released)
 }
 
+// HasSuccessor reports whether the node has another pod of the agent's DaemonSet. It may be called from any goroutine.
+func (h *Healer) HasSuccessor() bool {
+	self := h.Pods.Get(h.Self)
+	return self != nil && slices.ContainsFunc(h.Pods.All(), func(pod *policy.Pod) bool {
+		return pod.Key != self.Key && pod.Workload() == self.Workload() && !pod.Terminating()
+	})
+}
+
 // leave is the agent's last act: nothing guards the node until the next one has started.
 func (h *Healer) leave() {
-	if !h.acting || h.Journal == nil {
+	if h.incidents.TellAll(); !h.acting || h.Journal == nil {
 		return
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), leaveTime)

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
+	"github.com/fusewatch/fusewatch/pkg/internal/journal"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
@@ -57,6 +58,13 @@ func (h *Healer) Findings() []report.Finding {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	return h.incidents.Findings(h.scene)
+}
+
+// History returns the node's past episodes. It may be called from any goroutine.
+func (h *Healer) History() (_ []journal.Episode, known bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.incidents.History(), h.acting
 }
 
 // Explain says what a newly started agent would do with each pod, and writes nothing. It is called in place of Run, once the pods are synced.

@@ -78,6 +78,10 @@ const (
 	firstRemountPause, lastRemountPause = time.Second, time.Minute
 	// A volume that a job has worked on is guarded whatever the settings say, until it is mounted again or has been absent for baredTime.
 	baredTime = 10 * time.Minute
+	// A drill waits drillPatience for its pod and its connection to be known.
+	drillPatience = 5 * time.Second
+	// A remount that lacks a Secret calls no driver, and a person may grant that at any moment. So it waits for grantPause at most.
+	grantPause = 30 * time.Second
 	// The guard waits syncPatience for the first list of pods.
 	syncPatience = time.Second
 )

@@ -20,7 +20,7 @@ type publication struct {
 func repair(ctx context.Context, dir kubelet.Dir, what fault.Repair) (fault.Repaired, error) {
 	result := fault.Repaired{Remounted: fault.Results{}}
 	// A volume is of no use to running containers unless it can be swapped in.
-	if err := canSwap(); err != nil {
+	if err := CanSwap(); err != nil {
 		return result, err
 	}
 	var published []publication

@@ -64,8 +64,8 @@ func (s source) clone() (int, error) {
 	return clone, nil
 }
 
-// canSwap says why this kernel cannot restrict a mount before it is attached.
-func canSwap() error {
+// CanSwap says why this kernel cannot restrict a mount before it is attached.
+func CanSwap() error {
 	if err := unix.MountSetattr(-1, "", 0, &unix.MountAttr{}); errors.Is(err, unix.ENOSYS) {
 		return errors.New("repair in place needs Linux 5.12 or later")
 	}

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
@@ -28,13 +29,21 @@ type Tracker struct {
 	// wholeNode is set if every pod of the node is known, the healthy ones too. Following a deletion up needs that.
 	wholeNode bool
 	open      map[fault.PodUID]*incident
-	deaths    map[uint64]time.Time       // when each connection whose death has been counted was last seen
+	deaths    map[uint64]*death
 	unhealthy map[fault.PodUID]time.Time // when each pod was last seen with a daemon that hangs or fails
+	history   []*episode
+	// untold has the replaced pods that are healed, while others of their workload are yet to be. One Event then does for all.
+	untold []untold
+}
+
+type untold struct {
+	report.Ending
+	since time.Time
 }
 
 // NewTracker returns one that knows of no incident.
 func NewTracker(reporter *report.Reporter, wholeNode bool) *Tracker {
-	return &Tracker{reporter, wholeNode, map[fault.PodUID]*incident{}, map[uint64]time.Time{}, map[fault.PodUID]time.Time{}}
+	return &Tracker{reporter: reporter, wholeNode: wholeNode, open: map[fault.PodUID]*incident{}, deaths: map[uint64]*death{}, unhealthy: map[fault.PodUID]time.Time{}}
 }
 
 // incident follows one pod from its fault to the outcome.
@@ -45,9 +54,11 @@ type incident struct {
 	told        map[policy.Reason]telling
 	logged      map[policy.Reason]bool
 	outcome     report.Outcome
+	ended       time.Time // when it came to that
 	queued      time.Time // when it last waited for its node's turn
 	clearSince  time.Time // since when the pod has had no fault
 	successor   successor
+	parts       []part
 }
 
 // telling is an Event's particulars.
@@ -69,6 +80,7 @@ func (t *Tracker) Tell(s *Scene) {
 		if c.Verdict.Action == policy.Ignore {
 			continue
 		}
+		t.explain(s, c)
 		in := t.incidentOf(c.Pod)
 		faults := keepNames(c.Faults, in.Faults)
 		in.Case = *c
@@ -76,8 +88,14 @@ func (t *Tracker) Tell(s *Scene) {
 		if c.Verdict.Reason == policy.AwaitingTurn {
 			in.queued = s.Now
 		}
-		t.noteDeaths(s, in)
+		// The clock starts with the death, not with a hang before it.
+		if first := in.Faults[0]; in.opened.IsZero() && first.State.Lost() {
+			in.opened, in.began = s.Now, cmp.Or(in.began, first.Began, s.Now)
+		}
+		t.countDeaths(in)
 		t.tellVerdict(s, in)
+		t.enrol(in)
+		in.chronicle(s, false)
 	}
 }
 
@@ -91,26 +109,6 @@ func keepNames(now, before []fault.Fault) []fault.Fault {
 		}
 	}
 	return faults
-}
-
-func (t *Tracker) noteDeaths(s *Scene, in *incident) {
-	// The clock starts with the death, not with a hang before it.
-	if first := in.Faults[0]; in.opened.IsZero() && first.State.Lost() {
-		in.opened, in.began = s.Now, cmp.Or(in.began, first.Began, s.Now)
-	}
-	if in.Pod.Finished || in.Verdict.Reason == policy.MayFinish {
-		return
-	}
-	for _, f := range in.Faults {
-		podHasIt := f.Where != fault.AtStaging && f.Where != fault.Overlaid
-		if daemonDied := f.State == fault.Dead && !f.Plug; !podHasIt || !daemonDied || f.Kind == "" {
-			continue
-		}
-		if _, counted := t.deaths[f.ID]; !counted {
-			t.reporter.Died(f)
-		}
-		t.deaths[f.ID] = s.Now
-	}
 }
 
 func (t *Tracker) tellVerdict(s *Scene, in *incident) {
@@ -136,7 +134,7 @@ func (t *Tracker) tellVerdict(s *Scene, in *incident) {
 	if told && !in.hasNews(s, last) {
 		return
 	}
-	t.reporter.Spared(in.Case, !told)
+	t.reporter.Spared(report.Finding{Subject: advice.Subject{Case: in.Case}, NeedsPerson: in.needsPerson(s)}, !told)
 	in.told[verdict.Reason] = telling{verdict.Detail, time.Now()}
 	if verdict.NeedsPerson() {
 		t.end(in, report.NeedsPerson, s.Now, "")
@@ -171,10 +169,42 @@ func (in *incident) needsPerson(s *Scene) bool {
 }
 
 func (t *Tracker) end(in *incident, outcome report.Outcome, at time.Time, note string) {
-	if in.outcome != outcome && !in.began.IsZero() {
-		in.outcome = outcome
-		t.reporter.Ended(in.Case, outcome, at.Sub(in.began), note)
+	if in.outcome == outcome || in.began.IsZero() {
+		return
 	}
+	ending := report.Ending{Case: in.Case, Outcome: outcome, Took: at.Sub(in.began), Note: note}
+	in.outcome, in.ended = outcome, at
+	if t.reporter.Count(ending); outcome == report.Healed {
+		t.untold = append(t.untold, untold{ending, time.Now()})
+	} else {
+		t.reporter.Ended(ending)
+	}
+}
+
+// tellHealed tells of each workload whose replacements have all come to an outcome, or whose first has waited for long enough.
+func (t *Tracker) tellHealed(s *Scene) {
+	awaited := map[string]bool{}
+	for key, in := range t.open {
+		if r := s.Removals[key]; len(t.untold) > 0 && r != nil && !r.Done.IsZero() && in.outcome == "" {
+			awaited[in.Pod.Workload()] = true
+		}
+	}
+	t.untold = slices.DeleteFunc(t.untold, func(u untold) bool {
+		if awaited[u.Pod.Workload()] && !s.Passed(u.since.Add(mountTime)) {
+			return false
+		}
+		delete(awaited, u.Pod.Workload())
+		t.reporter.Ended(u.Ending)
+		return true
+	})
+}
+
+// TellAll holds nothing back any longer. It is for an agent that is stopping.
+func (t *Tracker) TellAll() {
+	for _, u := range t.untold {
+		t.reporter.Ended(u.Ending)
+	}
+	t.untold = nil
 }
 
 // Removed reports a removal, once.

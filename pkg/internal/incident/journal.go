@@ -11,7 +11,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// Record adds the open incidents and the counted deaths to a journal, in an order that does not change.
+// Record adds the open incidents, the counted deaths and the history to a journal, in an order that does not change.
 func (t *Tracker) Record(s *Scene, j *journal.Journal) {
 	for _, key := range slices.Sorted(maps.Keys(t.open)) {
 		in, pod := t.open[key], t.open[key].Pod
@@ -40,11 +40,12 @@ func (t *Tracker) Record(s *Scene, j *journal.Journal) {
 		}
 	}
 	for _, c := range s.Snapshot.Connections {
-		if _, counted := t.deaths[c.ID]; counted {
+		if d := t.deaths[c.ID]; d != nil && d.counted {
 			j.Deaths = append(j.Deaths, c.Device)
 		}
 	}
 	slices.Sort(j.Deaths)
+	j.History = t.History()
 }
 
 // LostMounts returns the mounts that the pods of a journal's incidents have lost.
@@ -80,7 +81,8 @@ func (t *Tracker) Resume(s policy.Situation, j journal.Journal) {
 	}
 	for _, c := range s.Snapshot.Connections {
 		if c.State != fault.Healthy && slices.Contains(j.Deaths, c.Device) {
-			t.deaths[c.ID] = s.Now
+			t.deaths[c.ID] = &death{Condition: c.Condition, counted: true, seen: s.Now}
 		}
 	}
+	t.resumeHistory(j.History, s.Now)
 }

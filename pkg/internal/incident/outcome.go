@@ -19,7 +19,8 @@ func (t *Tracker) Follow(s *Scene) (anyOver bool) {
 		live := liveUsesIn(s.Snapshot)
 		t.matchReplacements(s)
 		for key, in := range t.open {
-			if t.follow(s, in, live) {
+			over := t.follow(s, in, live)
+			if in.chronicle(s, over); over {
 				anyOver = true
 				delete(t.open, key)
 				delete(s.Removals, key)
@@ -29,9 +30,9 @@ func (t *Tracker) Follow(s *Scene) (anyOver bool) {
 	}
 	t.reporter.Metrics.SetAffected(t.followed(s))
 	maps.DeleteFunc(t.unhealthy, func(_ fault.PodUID, seen time.Time) bool { return s.Now.Sub(seen) > flapTime })
-	maps.DeleteFunc(t.deaths, func(id uint64, seen time.Time) bool {
-		return s.Now.Sub(seen) > flapTime && !slices.ContainsFunc(s.Snapshot.Connections, func(c *fault.Connection) bool { return c.ID == id })
-	})
+	t.followDeaths(s)
+	t.tellHealed(s)
+	t.trimHistory()
 	return anyOver
 }
 

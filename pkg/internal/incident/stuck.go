@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
@@ -13,6 +14,14 @@ import (
 func (in *incident) isStuck() bool {
 	_, told := in.told[policy.StuckTerminating]
 	return told
+}
+
+func (in *incident) asStuck(s *Scene) advice.Subject {
+	stuck := policy.Case{Pod: in.Pod, Faults: in.Faults, Verdict: policy.Verdict{Action: policy.Ignore, Reason: policy.StuckTerminating}}
+	if c := s.Plan.Cases[in.Pod.Key]; c != nil && !c.Faults[0].State.Lost() {
+		stuck.Faults = c.Faults
+	}
+	return advice.Subject{Case: stuck, Teardown: s.Plan.Teardowns[in.Pod.Key]}
 }
 
 // findStuck tells of pods that are still there well after their grace period, if the agent has
@@ -27,7 +36,7 @@ func (t *Tracker) findStuck(s *Scene) {
 		if c := s.Plan.Cases[key]; c != nil && len(in.Faults) == 0 {
 			in.Faults = c.Faults
 		}
-		t.reporter.Stuck(pod, s.Plan.Cases[key], s.Plan.Teardowns[key], whyNotCleared(s, key))
+		t.reporter.Stuck(in.asStuck(s), whyNotCleared(s, key))
 		in.told[policy.StuckTerminating] = telling{at: time.Now()}
 	}
 }

@@ -24,6 +24,10 @@ const (
 	arrivalTime = 30 * time.Second
 	// A replacement gets mountTime to have its volume mounted, and startTime to start.
 	mountTime, startTime = time.Minute, 5 * time.Minute
+	// A volume's deaths within episodeTime are one line of the history.
+	episodeTime = 2 * time.Second
+	// kubelet reports how a daemon's container has ended within causeTime.
+	causeTime = time.Minute
 	// containerPoll is how often a replacement's container is searched for a host mount.
 	containerPoll = 2 * time.Second
 )

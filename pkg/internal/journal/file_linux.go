@@ -56,7 +56,7 @@ func parse(text io.Reader, boot string) (Journal, error) {
 	case j.Version != Version:
 		return Journal{}, fmt.Errorf("its version is %d, and this agent knows only %d", j.Version, Version)
 	case j.Boot != boot:
-		return Journal{Volumes: j.Volumes, Tainted: j.Tainted, Rounds: j.Rounds}, nil
+		return Journal{Volumes: j.Volumes, Tainted: j.Tainted, Rounds: j.Rounds, History: j.History}, nil
 	default:
 		return j, nil
 	}
@@ -84,7 +84,7 @@ func (f *File) SaveVolumes(volumes []fault.KnownVolume) error {
 }
 
 // write replaces the file in one step. It needs no fsync:
-// only a crash of the node loses a write, and that ends all that the journal is about.
+// only a crash of the node loses a write, and that ends all that the journal is about but its history.
 func (f *File) write() error {
 	f.current.Version, f.current.Boot, f.saved = Version, f.boot, false
 	text, err := json.Marshal(f.current)

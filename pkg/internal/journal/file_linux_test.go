@@ -30,7 +30,7 @@ func TestAStoredJournalOpensWhole(t *testing.T) {
 
 func TestARebootEndsWhatIsAboutMountsAndProcesses(t *testing.T) {
 	j, err := parse(bytes.NewReader(stored(t)), "second")
-	if err != nil || len(j.Volumes) == 0 || !j.Tainted || len(j.Rounds) == 0 || len(j.Restages)+len(j.Bared)+len(j.Incidents)+len(j.Deaths) > 0 {
+	if err != nil || len(j.Volumes) == 0 || !j.Tainted || len(j.Rounds) == 0 || len(j.History) == 0 || len(j.Restages)+len(j.Bared)+len(j.Incidents)+len(j.Deaths) > 0 {
 		t.Errorf("got %+v (%v)", j, err)
 	}
 }

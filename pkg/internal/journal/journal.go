@@ -23,6 +23,8 @@ type Journal struct {
 	// Tainted is set from before the agent first writes the taint, until it has seen the taint go.
 	Tainted bool    `json:"tainted,omitempty"`
 	Rounds  []Round `json:"rounds,omitempty"`
+	// History has the last episodes, the oldest first.
+	History []Episode `json:"history,omitempty"`
 
 	// The rest is about mounts and processes, and ends with the boot.
 	Restages []Restage `json:"restages,omitempty"`

@@ -12,9 +12,6 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
-// FUSEDevice is the device number of /dev/fuse.
-var FUSEDevice = unix.Mkdev(10, 229)
-
 // Search finds what would go with a pod. What cannot be searched counts as a find. It never waits for a daemon.
 func (d Dir) Search(what fault.Search) (found fault.Contents) {
 	if len(what.EmptyDirs) > 0 {
@@ -24,21 +21,6 @@ func (d Dir) Search(what fault.Search) (found fault.Contents) {
 		found.Daemon = d.findDaemon(what.Pod)
 	}
 	return found
-}
-
-// findDaemon goes by /dev/fuse, which a daemon has open for as long as its connection lives.
-func (d Dir) findDaemon(pod fault.PodUID) string {
-	isFUSEDevice := func(link string) bool {
-		var stat unix.Statx_t
-		err := unix.Statx(unix.AT_FDCWD, link, unix.AT_STATX_DONT_SYNC, 0, &stat)
-		return err == nil && stat.Mode&unix.S_IFMT == unix.S_IFCHR && unix.Mkdev(stat.Rdev_major, stat.Rdev_minor) == FUSEDevice
-	}
-	for _, process := range d.processesOutside()[pod] {
-		if anyDescriptor("/proc/"+process.PID, isFUSEDevice) {
-			return process.String()
-		}
-	}
-	return ""
 }
 
 // maxEntries bounds the search of one pod's emptyDirs.

@@ -3,8 +3,8 @@ package kubelet
 import (
 	"bufio"
 	"fmt"
+	"iter"
 	"os"
-	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
@@ -37,9 +37,13 @@ func (p Process) MayHave(shows func(*mounts.Table) bool) bool {
 	return err != nil || shows(table)
 }
 
-func (p Process) String() string {
+func (p Process) name() string {
 	name, _ := os.ReadFile("/proc/" + p.PID + "/comm")
-	return fmt.Sprintf("process %q (PID %s on the node)", strings.TrimSuffix(string(name), "\n"), p.PID)
+	return strings.TrimSuffix(string(name), "\n")
+}
+
+func (p Process) String() string {
+	return fmt.Sprintf("process %q (PID %s on the node)", p.name(), p.PID)
 }
 
 // Lost is what a process can keep after its mount has gone: any file on a device, or one directory.
@@ -85,22 +89,32 @@ func (l Lost) includes(link string) bool {
 	return err == nil && (file.Device == l.Device || file == l.Directory)
 }
 
-func anyDescriptor(proc string, matches func(link string) bool) bool {
-	dir, err := os.Open(proc + "/fd")
-	if err != nil {
-		return false
-	}
-	defer dir.Close()
-	const batch = 1024 // a process can have a million
-	for {
-		names, err := dir.Readdirnames(batch)
+// descriptors yields a process's links to its open files.
+func descriptors(proc string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		dir, err := os.Open(proc + "/fd")
 		if err != nil {
-			return false
+			return
 		}
-		if slices.ContainsFunc(names, func(name string) bool { return matches(proc + "/fd/" + name) }) {
+		defer dir.Close()
+		const batch = 1024 // a process can have a million
+		for names, err := dir.Readdirnames(batch); err == nil; names, err = dir.Readdirnames(batch) {
+			for _, name := range names {
+				if !yield(proc + "/fd/" + name) {
+					return
+				}
+			}
+		}
+	}
+}
+
+func anyDescriptor(proc string, matches func(link string) bool) bool {
+	for link := range descriptors(proc) {
+		if matches(link) {
 			return true
 		}
 	}
+	return false
 }
 
 func (l Lost) isMappedIn(proc string) bool {

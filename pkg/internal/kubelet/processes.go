@@ -72,6 +72,15 @@ func (p Process) Credentials() (c Credentials) {
 	return c
 }
 
+// PodOfProcess is empty for a process of the host, or of another kubelet's pod.
+func (d Dir) PodOfProcess(pid string) (_ fault.PodUID, cgroups string) {
+	text, _ := os.ReadFile("/proc/" + pid + "/cgroup")
+	if pod, inPod := podOf(string(text), d.HasPod); inPod && d.HasPod(pod) {
+		return pod, string(text)
+	}
+	return "", string(text)
+}
+
 // ProcessesByPod leaves out those that have entered the host's mount namespace.
 func (d Dir) ProcessesByPod() map[fault.PodUID][]Process {
 	return d.processesOutside(mounts.NamespaceOf("1"), mounts.NamespaceOf(mounts.HostProcess()))

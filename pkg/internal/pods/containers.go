@@ -38,7 +38,7 @@ func addMounts(volume *policy.PodVolume, pod *corev1.Pod, name string) {
 func trimMount(mount corev1.VolumeMount, container *corev1.Container, status corev1.ContainerStatus, duringInit bool) policy.VolumeMount {
 	m := policy.VolumeMount{Path: path.Join("/", mount.MountPath), SubPath: mount.SubPath, Propagation: propagationOf(mount), DuringInit: duringInit, Running: status.State.Running != nil}
 	if m.Propagation != policy.NoPropagation {
-		m.Container = containerID(status)
+		m.Container = containerID(status.ContainerID)
 	}
 	if !duringInit {
 		m.Hides = mountInside(m.Path, container)
@@ -69,14 +69,25 @@ func trimContainers(pod *corev1.Pod) (all []fault.Container) {
 			restarts = *own == corev1.ContainerRestartPolicyAlways
 		}
 		all = append(all, fault.Container{
-			Name: container.Name, ID: containerID(status), MountPaths: mountPaths(&container), Running: status.State.Running != nil, Restarts: restarts,
+			Name: container.Name, ID: containerID(status.ContainerID), MountPaths: mountPaths(&container), Running: status.State.Running != nil, Restarts: restarts,
 		})
 	}
 	return all
 }
 
-func containerID(status corev1.ContainerStatus) string {
-	_, id, _ := strings.Cut(status.ContainerID, "://")
+func oomKilled(pod *corev1.Pod) (ids []string) {
+	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
+		for _, ended := range []*corev1.ContainerStateTerminated{status.State.Terminated, status.LastTerminationState.Terminated} {
+			if ended != nil && ended.Reason == "OOMKilled" && containerID(ended.ContainerID) != "" {
+				ids = append(ids, containerID(ended.ContainerID))
+			}
+		}
+	}
+	return ids
+}
+
+func containerID(url string) string {
+	_, id, _ := strings.Cut(url, "://")
 	return id
 }
 

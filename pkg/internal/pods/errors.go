@@ -2,7 +2,6 @@ package pods
 
 import (
 	"errors"
-	"fmt"
 	"net/http"
 	"strings"
 	"time"
@@ -10,6 +9,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
@@ -40,7 +40,7 @@ func MayStillCommit(err error) bool {
 }
 
 // Quote keeps an error from outside on one line.
-func Quote(err error) string { return fmt.Sprintf("%.300q", err.Error()) }
+func Quote(err error) string { return fault.Quote(err.Error()) }
 
 // TroubleAfter adds the result of a request that was sent at some time to the trouble so far.
 func TroubleAfter(before policy.Trouble, err error, sent time.Time) policy.Trouble {

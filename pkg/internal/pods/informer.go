@@ -147,9 +147,12 @@ func (i *Informer) replace(old, pod *policy.Pod, atStart bool) {
 	}
 	if pod != nil {
 		if old != nil && old.UID == pod.UID {
-			pod.Arrived = old.Arrived
+			pod.Arrived, pod.Leaving = old.Arrived, old.Leaving
 		} else if !atStart || pod.Arrived.After(time.Now()) {
 			pod.Arrived = time.Now() // the time of its creation is in whole seconds, and by another clock
+		}
+		if pod.Terminating() {
+			pod.Leaving = cmp.Or(pod.Leaving, time.Now())
 		}
 		if shelf := i.shelfOf(pod); shelf[pod.Key] == nil {
 			shelf[pod.Key] = pod

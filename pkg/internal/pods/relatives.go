@@ -20,7 +20,7 @@ import (
 
 const (
 	// An answer is kept for long enough that the Events of one incident share it.
-	answerMemory = time.Minute
+	answerMemory = 5 * time.Minute
 	// Events are written in order. So a look-up gets little time, and one that has failed is not repeated at once.
 	relativeTime, failureMemory = 2 * time.Second, 10 * time.Second
 )
@@ -91,9 +91,9 @@ func (r *Relatives) Claim(ctx context.Context, pod *policy.Pod, volume string) (
 	return claim, nil
 }
 
-// MayHaveDeployment goes by the label that a Deployment gives its ReplicaSets' pods.
+// MayHaveDeployment reports whether Deployment is worth a request.
 func MayHaveDeployment(pod *policy.Pod) bool {
-	return pod.Owner.Kind == "ReplicaSet" && pod.Labels["pod-template-hash"] != "" && len(rest.IsValidPathSegmentName(pod.Owner.Name)) == 0
+	return pod.Controller().Kind == "Deployment" && len(rest.IsValidPathSegmentName(pod.Owner.Name)) == 0
 }
 
 // Deployment returns the controller of a pod's ReplicaSet. It asks only for the metadata.

@@ -2,12 +2,13 @@ package pods
 
 import (
 	"context"
-	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/transport"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 )
 
 // readSecret asks with the agent's own rights, and then as its node. Constrained impersonation lets a pod do that, and the Node
@@ -22,7 +23,7 @@ func readSecret(ctx context.Context, client rest.Interface, node string, which c
 		err = get().SetHeader(transport.ImpersonateUserHeader, "system:node:"+node).Do(ctx).Into(&secret)
 	}
 	if apierrors.IsForbidden(err) {
-		return nil, fmt.Errorf("the agent may not read the volume's Secret, by itself or as its node; add {namespace: %.63q, name: %.253q} to the chart's repairSecrets, or see its readAllSecrets", which.Namespace, which.Name)
+		return nil, fault.SecretDenied{Secret: fault.Secret{Namespace: which.Namespace, Name: which.Name}}
 	}
 	values := map[string]string{}
 	for key, value := range secret.Data {

@@ -21,6 +21,8 @@ func Trim(pod *corev1.Pod, kubeletDir string) *policy.Pod {
 		Namespace: pod.Namespace, Name: pod.Name, UID: string(pod.UID), ResourceVersion: pod.ResourceVersion,
 		Key:              fault.PodUID(pod.UID),
 		Labels:           pod.Labels,
+		Account:          pod.Spec.ServiceAccountName,
+		OOMKilled:        oomKilled(pod),
 		Annotation:       pod.Annotations[policy.Annotation],
 		Protection:       protection(pod),
 		HasRuntimeClass:  pod.Spec.RuntimeClassName != nil,
@@ -53,10 +55,12 @@ func Trim(pod *corev1.Pod, kubeletDir string) *policy.Pod {
 	}
 	for _, v := range pod.Spec.Volumes {
 		switch {
-		case isExpendable(pod, v.Name):
-		case v.EmptyDir != nil && v.EmptyDir.Medium == corev1.StorageMediumDefault:
+		case v.EmptyDir == nil && v.Ephemeral == nil:
+		case isExpendable(pod, v.Name), v.EmptyDir != nil && v.EmptyDir.Medium != corev1.StorageMediumDefault:
+			p.HasExpendable = true
+		case v.EmptyDir != nil:
 			p.EmptyDirs = append(p.EmptyDirs, v.Name)
-		case v.Ephemeral != nil:
+		default:
 			p.Ephemeral = v.Name
 		}
 		if volume, mayBeFUSE := trimVolume(pod, v, kubeletDir+fault.EmptyDirs(p.Key)); mayBeFUSE {

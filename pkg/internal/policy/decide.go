@@ -3,6 +3,7 @@ package policy
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -32,8 +33,20 @@ type Case struct {
 	Verdict  Verdict
 	// Unrepaired says why a repair in place that was wanted is declined, has failed, or has not reached every process.
 	Unrepaired string
+	// Ungranted is the Secret that the agent may not read, if that is why.
+	Ungranted fault.Secret
 	// HeldUp is set if the gate or the API server refuses its deletion.
 	HeldUp bool
+	// afterRemount is the remedy for which a repair only prepares the way, if there is one.
+	afterRemount Remedy
+}
+
+// OwnVerdict is the verdict on a pod, or else why the pod itself keeps its volume from being staged again.
+func (c *Case) OwnVerdict() Verdict {
+	if i := slices.IndexFunc(c.InTheWay, func(o Obstacle) bool { return o.Pod.Key == c.Pod.Key }); i >= 0 && c.Verdict.Reason == UserInTheWay {
+		return c.InTheWay[i].Why
+	}
+	return c.Verdict
 }
 
 func byPodName(a, b *Case) int {

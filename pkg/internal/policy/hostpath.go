@@ -37,13 +37,7 @@ func (at declaration) isFolderAbove(f fault.Fault) bool {
 	return strings.Count(at.below, "/") == 1 && !slices.Contains(systemFolders, path.Dir(f.HostPath))
 }
 
-// isListed goes by the folder that the pod has, which may lie above the mount.
-func (p *planner) isListed(pod *Pod, f fault.Fault) bool {
-	if f.Nested {
-		return p.listed(pod, path.Dir(f.HostPath))
-	}
-	return p.listed(pod, f.HostPath, f.HostPoint)
-}
+func (p *planner) isListed(pod *Pod, f fault.Fault) bool { return p.listed(pod, f.ListedAs()...) }
 
 // listed reports whether a pod may be deleted for the sake of one of some paths on the host.
 func (p *planner) listed(pod *Pod, paths ...string) bool {

@@ -45,33 +45,65 @@ func (s Situation) breakStagings(stagings map[fault.Volume]fault.Staging, conn *
 	}
 }
 
-// PlanDeathOf is the plan for a node on which only one connection is dead. It assumes that every wait has run out,
-// that dry run is off, that the driver is up and has repaired nothing, and that the host has started its own daemon again.
+// The plans below are for the preflight. Each assumes that dry run is off, that every wait has run out, and that no driver has repaired anything.
+
+// PlanAsItIs is for the pods that are broken already.
+func (s Situation) PlanAsItIs() Plan {
+	snapshot := *s.Snapshot
+	snapshot.Surveyed = s.Now.Add(longAfter)
+	return s.planSwitchedOn(&snapshot)
+}
+
+// PlanDeathOf is for a node on which only one connection is dead, and the host has started its own daemon again.
 func (s Situation) PlanDeathOf(conn *fault.Connection) Plan {
-	dead := *conn
-	dead.Condition = fault.Condition{ID: conn.ID, Device: conn.Device, State: fault.Dead, Began: s.Now, Noticed: s.Now.Add(-longAfter)}
-	snapshot := &fault.Snapshot{
-		Connections: []*fault.Connection{&dead}, Stagings: map[fault.Volume]fault.Staging{}, HostMounts: map[string]fault.State{}, Drivers: map[string]fault.Driver{},
-		Surveyed: s.Now, SeesContainers: s.Snapshot.SeesContainers, Containers: fault.Containers{Running: s.Snapshot.Containers.Running},
-	}
-	for _, point := range conn.HostMounts {
-		snapshot.HostMounts[point] = fault.Healthy
-	}
-	finder := newPlanner(s)
+	dead, finder := *conn, newPlanner(s)
+	dead.Condition = s.deathOf(conn)
+	snapshot := s.snapshotWithOnly(&dead)
 	for _, use := range slices.Concat(conn.Uses, finder.hostPathUses(conn)) {
 		snapshot.Faults = append(snapshot.Faults, fault.Fault{Use: use, Condition: dead.Condition, Where: fault.OnHost, Supply: fault.Fresh, HostPoints: conn.HostMounts})
-		snapshot.Drivers[use.Volume.Driver] = fault.Driver{State: fault.DriverUp, Endpoint: "assumed"}
 	}
 	// A sidecar's connection is no mount that the driver keeps.
 	if len(conn.Staged)+len(conn.HostMounts) > 0 || conn.ServesSeveralPods() {
 		s.breakStagings(snapshot.Stagings, conn, dead.Condition)
 	}
+	plan := s.planSwitchedOn(snapshot)
+	maps.Copy(plan.Claims, finder.plan.Claims)
+	return plan
+}
+
+// PlanAfterRepairOf is for the time after that death's repair. keepers names, by pod, a process that would keep the dead mount.
+func (s Situation) PlanAfterRepairOf(conn *fault.Connection, keepers map[fault.PodUID]string) Plan {
+	snapshot, dead := s.snapshotWithOnly(conn), s.deathOf(conn)
+	for _, use := range slices.Concat(conn.Uses, newPlanner(s).hostPathUses(conn)) {
+		if use.Path = ""; keepers[use.Pod] != "" {
+			snapshot.Faults = append(snapshot.Faults, fault.Fault{
+				Use: use, Condition: dead, Where: fault.InContainer, Supply: fault.Fresh, HostPoints: conn.HostMounts, Kept: fault.Kept{By: keepers[use.Pod], Since: dead.Noticed},
+			})
+		}
+	}
+	return s.planSwitchedOn(snapshot)
+}
+
+func (s Situation) deathOf(conn *fault.Connection) fault.Condition {
+	return fault.Condition{ID: conn.ID, Device: conn.Device, Daemon: conn.Daemon, State: fault.Dead, Began: s.Now, Noticed: s.Now.Add(-longAfter)}
+}
+
+func (s Situation) snapshotWithOnly(conn *fault.Connection) *fault.Snapshot {
+	snapshot := &fault.Snapshot{
+		Connections: []*fault.Connection{conn}, Stagings: map[fault.Volume]fault.Staging{}, HostMounts: map[string]fault.State{}, Drivers: s.Snapshot.Drivers,
+		Surveyed: s.Now, SeesContainers: s.Snapshot.SeesContainers, Containers: fault.Containers{Running: s.Snapshot.Containers.Running},
+	}
+	for _, point := range conn.HostMounts {
+		snapshot.HostMounts[point] = fault.Healthy
+	}
+	return snapshot
+}
+
+func (s Situation) planSwitchedOn(snapshot *fault.Snapshot) Plan {
 	switchedOn := *s.Config
 	switchedOn.DryRun = false
 	s.Snapshot, s.Config = snapshot, &switchedOn
-	plan := s.Plan()
-	maps.Copy(plan.Claims, finder.plan.Claims)
-	return plan
+	return s.Plan()
 }
 
 // hostPathUses names, for each pod that has a connection from the host, the first hostPath volume that lies in it.

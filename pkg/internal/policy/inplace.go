@@ -17,6 +17,8 @@ type RepairProgress struct {
 	Failed  WorkKind
 	Why     string
 	RetryAt time.Time
+	// Ungranted is the Secret for lack of which it has.
+	Ungranted fault.Secret
 	// BackOffUntil holds up the next remount, after several deaths in a row.
 	BackOffUntil time.Time
 	// HeldUp is set once Case.HeldUp has been. A repair does not give way to a deletion that is merely not being tried.
@@ -101,7 +103,7 @@ func (p *planner) planRepairs() {
 	var work []Work
 	for _, c := range slices.SortedFunc(maps.Values(p.plan.Cases), byPodName) {
 		next := p.nextStep(c)
-		c.Unrepaired = next.refusal
+		c.Unrepaired, c.Ungranted = next.refusal, next.ungranted
 		for _, w := range next.work {
 			if key := (job{w.Kind, w.Repair.Volume}); jobs[key] == nil {
 				jobs[key], work = w.Repair, append(work, w)

@@ -12,13 +12,14 @@ import (
 // step is what comes next in one pod's repair.
 type step struct {
 	// verdict is zero if the pod is left to the other remedies. refusal may then say why.
-	verdict Verdict
-	refusal string
-	work    []Work
+	verdict   Verdict
+	refusal   string
+	ungranted fault.Secret
+	work      []Work
 }
 
 // RepairIsOff is a Case's Unrepaired if nothing else is known to stand in the way.
-const RepairIsOff = `repair in place is off; "repair: fallback" in the configuration switches it on`
+const RepairIsOff = "repair in place is off"
 
 func refuse(format string, args ...any) step { return step{refusal: fmt.Sprintf(format, args...)} }
 
@@ -119,7 +120,8 @@ func (p *planner) suggestRepair(c *Case, broken []fault.Fault) step {
 			return false
 		}
 		_, state := p.onHost(f)
-		return state == fault.Healthy || f.Volume.Handle != "" && !p.Config.DriverSettings.Of(f.Volume.Driver).NoRemount
+		hadSidecar := isServedByItsPod(f) || slices.ContainsFunc(c.Pod.Volumes, func(v PodVolume) bool { return v.bystanderEndedWith(f) })
+		return state == fault.Healthy || f.Volume.Handle != "" && !p.Config.DriverSettings.Of(f.Volume.Driver).NoRemount && !hadSidecar
 	}
 	if !p.Snapshot.SeesContainers || slices.ContainsFunc(c.Pod.Volumes, PodVolume.hidesAMount) || !slices.ContainsFunc(broken, repairable) {
 		return step{}
@@ -149,6 +151,8 @@ func (p *planner) checkDeclarations(c *Case, broken []fault.Fault) (next step, s
 			isRestarted := mount.Propagation == NoPropagation && p.eligible(c).Reason == LocalData && p.mayRestart(c)
 			if mount.Hides != "" && !isRestarted {
 				return refuse("a new mount of volume %.100q would hide the mount at %.200q", f.Name, mount.Hides), true
+			} else if mount.Hides != "" {
+				c.afterRemount = Restarted
 			}
 		}
 	}

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"slices"
+	"strings"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -31,6 +32,7 @@ type Pod struct {
 	Protection      string // an autoscaler's annotation that forbids disrupting it
 	Owner           Owner
 	Arrived         time.Time // when it was first seen on this node
+	Leaving         time.Time // when it was first seen to be terminating
 
 	// What the pod's status says.
 	Pending   bool
@@ -39,8 +41,10 @@ type Pod struct {
 	Ready     bool
 	Finished  bool
 	Readiness Readiness
+	OOMKilled []string // the runtime's IDs of its containers that were killed for memory
 
 	// What its spec says.
+	Account          string
 	Static           bool
 	RunsToCompletion bool
 	HasRuntimeClass  bool
@@ -54,6 +58,8 @@ type Pod struct {
 	// EmptyDirs are those on disk, and Ephemeral is a generic ephemeral volume. Both leave out what its annotations give up.
 	EmptyDirs []string
 	Ephemeral string
+	// HasExpendable is set if it has an emptyDir or an ephemeral volume besides.
+	HasExpendable bool
 	// Containers is empty if Volumes is.
 	Containers []fault.Container
 }
@@ -137,6 +143,18 @@ func (p *Pod) Workload() string {
 		return p.Namespace + "/" + p.Owner.Kind + "/" + p.Owner.Name + "/" + p.Owner.UID
 	}
 	return p.String()
+}
+
+// Controller is the owner as a person knows it. It goes by the label that a Deployment gives its ReplicaSets' pods, and has no UID.
+func (p *Pod) Controller() Owner {
+	switch hash := p.Labels["pod-template-hash"]; {
+	case p.Owner.Kind == "ReplicaSet" && hash != "":
+		return Owner{Kind: "Deployment", Name: strings.TrimSuffix(p.Owner.Name, "-"+hash)}
+	case p.Owner.Kind == "" || p.Static:
+		return Owner{Kind: "Pod", Name: p.Name}
+	default:
+		return Owner{Kind: p.Owner.Kind, Name: p.Owner.Name}
+	}
 }
 
 func (p *Pod) String() string { return p.Namespace + "/" + p.Name }

@@ -10,7 +10,7 @@ import (
 func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted wish) step {
 	progress := p.Repairs[user.Pod.Key]
 	if p.Now.Before(progress.RetryAt) {
-		return step{refusal: progress.Why}
+		return step{refusal: progress.Why, ungranted: progress.Ungranted}
 	}
 	next := step{verdict: Verdict{Action: Mend, Reason: Repairing}}
 	var wait Verdict
@@ -33,7 +33,9 @@ func (p *planner) remountStep(user RepairUser, unmounted []fault.Fault, wanted w
 	for _, w := range next.work {
 		w.Repair.Users[0].Reattach.Swaps = nil
 	}
-	if len(next.work) == 1 && !user.Replaced {
+	if user.Replaced {
+		user.afterRemount = Replaced
+	} else if len(next.work) == 1 {
 		next.work[0].Repair.Users[0].Reattach = user.Reattach
 	}
 	switch {
@@ -57,6 +59,8 @@ func (p *planner) checkRemountable(pod *Pod, f fault.Fault, r *Repair) step {
 		return refuse("volume %.100q is not known to be a CSI driver's, so only a live mount on the host could be swapped in", f.Name)
 	case p.Config.DriverSettings.Of(f.Volume.Driver).NoRemount:
 		return refuse("driverSettings has \"remount: false\" for driver %.70q", f.Volume.Driver)
+	case isServedByItsPod(f):
+		return refuse("the daemon of volume %.100q is a sidecar, which only a new pod starts again", f.Name)
 	case f.Supply == fault.BrokenLink:
 		return refuse("the target of volume %.100q is a link to the driver's own mount, whose daemon has to be restarted", f.Name)
 	case r.Stages && !p.Remounting[f.Volume] && slices.ContainsFunc(p.Snapshot.Faults, onBare):
@@ -64,12 +68,18 @@ func (p *planner) checkRemountable(pod *Pod, f fault.Fault, r *Repair) step {
 	case driver.Endpoint == "" && driver.State != fault.DriverDown && !p.Now.Before(f.Noticed.Add(discoveryTime)):
 		return refuse("the socket of driver %.70q was not found below kubelet's directory", f.Volume.Driver)
 	}
-	volume, _ := p.withBystander(pod, f, r)
-	// A pod's status has only a container's latest end, and a sidecar that has lost its descriptor keeps ending.
-	if ended := volume.BystanderEnded; !ended.IsZero() && ended.After(f.Began.Add(-sidecarLead)) {
+	if volume, _ := p.withBystander(pod, f, r); volume.bystanderEndedWith(f) {
 		return refuse("a container that does not mount volume %.100q has ended along with its daemon or since, so that is taken for a sidecar, which only a new pod starts again", f.Name)
 	}
 	return step{}
+}
+
+func isServedByItsPod(f fault.Fault) bool { return f.Daemon != nil && f.Daemon.Pod == f.Pod }
+
+// bystanderEndedWith is the sign of a sidecar whose process was never found. A pod's status has only a
+// container's latest end, and a sidecar that has lost its descriptor keeps ending.
+func (v PodVolume) bystanderEndedWith(f fault.Fault) bool {
+	return !v.BystanderEnded.IsZero() && v.BystanderEnded.After(f.Began.Add(-sidecarLead))
 }
 
 // withBystander returns a fault's volume if its daemon could be one of the pod's own containers. A staged volume's cannot.

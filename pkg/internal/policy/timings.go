@@ -32,6 +32,8 @@ const (
 	StatusTime, sidecarLead = 3 * time.Second, 2 * time.Second
 	// A plugin that ends along with its daemon has done so within driverExitTime, and kubelet starts it again.
 	driverExitTime = time.Second
+	// kubelet may stop a deleted pod's daemon up to informerLag before the agent hears of the deletion.
+	informerLag = 500 * time.Millisecond
 	// longAfter is beyond any wait that a user would configure.
 	longAfter = 1000 * time.Hour
 	// A driver that is merely restarting is not worth an Event.

@@ -41,17 +41,21 @@ type request struct {
 	// Holders asks whether anything at all does, which has been mounted at MountPoints.
 	Holders     bool
 	MountPoints []string
+	// Connections asks for their daemons, and for the pods of those in Dir.
+	Connections []fault.Device
+	Dir         kubelet.Dir
 }
 
 type reply struct {
-	ID     uint64
-	Result Result
+	ID uint64
+	Result
+	Daemons map[fault.Device]*fault.Daemon
 }
 
 // Probe asks the daemon behind a mount and waits for its answer, however long
 // that takes. It calls late if the timeout passes first.
 func (h *Helper) Probe(ctx context.Context, m mounts.Mount, late func()) Result {
-	return h.ask(ctx, request{Mount: m, Timeout: h.Timeout}, late)
+	return h.ask(ctx, request{Mount: m, Timeout: h.Timeout}, late).Result
 }
 
 // OnlyProbesHold reports whether nothing is found to use a connection that was mounted at some paths, probes aside.
@@ -77,10 +81,22 @@ func (h *Helper) Keeper(ctx context.Context, device fault.Device, processes []ku
 	return result.Detail
 }
 
-func (h *Helper) ask(ctx context.Context, r request, late func()) Result {
+// FindDaemons returns those that are found within the timeout.
+func (h *Helper) FindDaemons(ctx context.Context, dir kubelet.Dir, connections []fault.Device) map[fault.Device]*fault.Daemon {
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	return h.ask(ctx, request{Timeout: max(h.Timeout, keeperTime), Connections: connections, Dir: dir}, giveUp).Daemons
+}
+
+func unreachable(why string) reply { return reply{Result: Result{Unreachable, why}} }
+
+func (h *Helper) ask(ctx context.Context, r request, late func()) reply {
+	if ctx.Err() != nil {
+		return unreachable(ctx.Err().Error())
+	}
 	c, err := h.running()
 	if err != nil {
-		return Result{Unreachable, err.Error()}
+		return unreachable(err.Error())
 	}
 	// A helper that was killed while a thread was stuck keeps its pipes open.
 	silence := time.AfterFunc(h.Timeout+time.Minute, c.stop)
@@ -95,9 +111,9 @@ func (h *Helper) ask(ctx context.Context, r request, late func()) Result {
 			silence.Stop()
 			late()
 		case <-c.stopped:
-			return Result{Unreachable, "the probe helper stopped"}
+			return unreachable("the probe helper stopped")
 		case <-ctx.Done():
-			return Result{Unreachable, ctx.Err().Error()}
+			return unreachable(ctx.Err().Error())
 		}
 	}
 }
@@ -143,7 +159,7 @@ type child struct {
 	requests *gob.Encoder
 	flushing bool
 	lastID   uint64
-	waiting  sync.Map // request ID to chan Result
+	waiting  sync.Map // request ID to chan reply
 }
 
 func startChild() (*child, error) {
@@ -181,12 +197,12 @@ func startLazily(cmd *exec.Cmd) error {
 	return cmd.Start()
 }
 
-func (c *child) send(r request) <-chan Result {
+func (c *child) send(r request) <-chan reply {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.lastID++
 	r.ID = c.lastID
-	results := make(chan Result, 2) // Late, then the answer
+	results := make(chan reply, 2) // Late, then the answer
 	c.waiting.Store(r.ID, results)
 	_ = c.requests.Encode(r) // an error stays with the buffer
 	if !c.flushing {
@@ -214,9 +230,9 @@ func (c *child) deliver(replies *gob.Decoder) {
 			return
 		}
 		if results, ok := c.waiting.Load(r.ID); ok {
-			results.(chan Result) <- r.Result
+			results.(chan reply) <- r
 		}
-		if r.Result.Outcome != Late {
+		if r.Outcome != Late {
 			c.waiting.Delete(r.ID)
 		}
 	}

@@ -34,37 +34,43 @@ func Serve(in io.Reader, out io.Writer) {
 		if requests.Decode(&r) != nil {
 			return
 		}
-		done := make(chan Result, 1)
+		done := make(chan reply, 1)
 		go func() { done <- r.answer() }()
 		// Probes take turns, so that only slow daemons cost a thread each.
 		select {
-		case result := <-done:
-			send(queued.Buffered() == 0, reply{r.ID, result})
+		case answer := <-done:
+			send(queued.Buffered() == 0, answer)
 		case <-time.After(5 * time.Millisecond):
 			send(true)
 			go func() {
 				select {
-				case result := <-done:
-					send(true, reply{r.ID, result})
+				case answer := <-done:
+					send(true, answer)
 				case <-time.After(r.Timeout):
-					send(true, reply{r.ID, Result{Outcome: Late}})
-					send(true, reply{r.ID, <-done})
+					send(true, reply{ID: r.ID, Result: Result{Outcome: Late}})
+					send(true, <-done)
 				}
 			}()
 		}
 	}
 }
 
-func (r request) answer() Result {
-	var holder string
+func (r request) answer() reply {
+	answer := reply{ID: r.ID}
 	switch {
 	case r.Processes != nil:
-		holder = kubelet.Lost{Device: r.Mount.Device}.KeptBy(r.Processes)
+		answer.Result = heldBy(kubelet.Lost{Device: r.Mount.Device}.KeptBy(r.Processes))
 	case r.Holders:
-		holder = findHolder(r.Mount.Device, r.MountPoints)
+		answer.Result = heldBy(findHolder(r.Mount.Device, r.MountPoints))
+	case r.Connections != nil:
+		answer.Daemons = r.Dir.FindDaemons(r.Connections)
 	default:
-		return Once(r.Mount)
+		answer.Result = Once(r.Mount)
 	}
+	return answer
+}
+
+func heldBy(holder string) Result {
 	if holder != "" {
 		return Result{Failed, holder}
 	}

@@ -3,6 +3,7 @@ package profile
 
 import (
 	"maps"
+	"slices"
 	"strings"
 	"time"
 )
@@ -64,22 +65,41 @@ func (p Profile) KeepsMount() bool { return p.HoldUntil == LastUser || p.HoldUnt
 // Unknown is the safe side.
 var Unknown = Profile{Reach: All, Restores: RestoresNothing, HoldUntil: Unstage}
 
-// builtIn has the known drivers. docs/drivers.md gives the reason for each row.
+// builtIn has the known drivers.
 var builtIn = Table{
-	"ru.yandex.s3.csi":               {Reach: All, Restores: RestoresMissing, HoldUntil: Unstage},
-	"seaweedfs-csi-driver":           {Wait: 45 * time.Second, Reach: All, Restores: RestoresNothing, HoldUntil: Unstage, Forgets: true},
-	"csi.juicefs.com":                {Wait: 30 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
-	"fuse.csi.fluid.io":              {Wait: 15 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
-	"cvmfs.csi.cern.ch":              {Wait: 45 * time.Second, Reach: All, Restores: RestoresDead, HoldUntil: Unstage},
-	"cephfs.csi.ceph.com":            {Reach: All, Restores: RestoresDead, HoldUntil: Unstage},
-	"blob.csi.azure.com":             {Reach: All, Restores: RestoresNothing, HoldUntil: Unstage},
-	"s3.csi.aws.com":                 {Reach: All, Restores: RestoresDead, HoldUntil: LastUser},
+	// geesefs's systemd unit unmounts the dead mount, and publishing mounts again. s3fs's dead mount stays, though unstaging says OK.
+	"ru.yandex.s3.csi": {Reach: All, Restores: RestoresMissing, HoldUntil: Unstage},
+	// Every 30 s it restages, and remounts inside containers. It forgets its volumes when its node pod restarts.
+	"seaweedfs-csi-driver": {Wait: 45 * time.Second, Reach: All, Restores: RestoresNothing, HoldUntil: Unstage, Forgets: true},
+	// It keeps /dev/fuse open across a daemon's end. If that is lost too, it binds on top once.
+	"csi.juicefs.com": {Wait: 30 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
+	// It advertises staging and mounts nothing there. With FuseRecovery it binds on top every 5 s.
+	"fuse.csi.fluid.io": {Wait: 15 * time.Second, Reach: Propagated, Restores: RestoresNothing, HoldUntil: Nothing},
+	// Every 30 s it unmounts, so that autofs mounts again. Until then a new pod gets the dead mount.
+	"cvmfs.csi.cern.ch": {Wait: 45 * time.Second, Reach: All, Restores: RestoresDead, HoldUntil: Unstage},
+	// Publishing restores ceph-fuse's staging mount.
+	"cephfs.csi.ceph.com": {Reach: All, Restores: RestoresDead, HoldUntil: Unstage},
+	// It binds the staging path unchecked. With workload identity it mounts nothing there.
+	"blob.csi.azure.com": {Reach: All, Restores: RestoresNothing, HoldUntil: Unstage},
+	// A replacement joins the old daemon's pod, even a Failed one, until no user is left.
+	"s3.csi.aws.com": {Reach: All, Restores: RestoresDead, HoldUntil: LastUser},
+	// The daemon's pod is made at attach.
 	"ossplugin.csi.alibabacloud.com": {Reach: All, Restores: RestoresDead, HoldUntil: Detach},
-	"gcsfuse.csi.storage.gke.io":     {Reach: All, Restores: RestoresNothing, HoldUntil: Detach, NoRemount: true},
-	"rclone.csi.veloxpack.io":        {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
-	"csi.moosefs.com":                {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
-	"csi.quobyte.com":                {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
+	// With a shared mount, likewise. Otherwise the daemon is a sidecar.
+	"gcsfuse.csi.storage.gke.io": {Reach: All, Restores: RestoresNothing, HoldUntil: Detach, NoRemount: true},
+	// The plugin is the daemon, and does not stage.
+	"rclone.csi.veloxpack.io": {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
+	// It mounts once, inside its plugin.
+	"csi.moosefs.com": {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
+	// One connection serves all of a node's volumes.
+	"csi.quobyte.com": {Reach: All, Restores: RestoresNothing, HoldUntil: Nothing},
 }
+
+// tried has the drivers that docs/tested.md lists as run. The other profiles follow from their drivers' source.
+var tried = []string{"ru.yandex.s3.csi", "seaweedfs-csi-driver", "csi.moosefs.com", "csi-rclone", "csi.juicefs.com", "rclone.csi.veloxpack.io"}
+
+// Tried reports whether fusewatch's makers have run some version of a driver.
+func Tried(driver string) bool { return slices.Contains(tried, driver) }
 
 // Table has profiles by the driver's name.
 type Table map[string]Profile

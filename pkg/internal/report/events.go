@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -39,11 +40,14 @@ type eventQueue struct {
 	client  rest.Interface
 	node    string
 	log     *slog.Logger
-	pending chan entry
-	retries []entry // the soonest first; only run uses it
+	pending chan *entry
+	retries []*entry // the soonest first; only run uses it
 	dropped func()
 	latest  atomic.Pointer[time.Time] // when an Event was last added
 	settled atomic.Pointer[time.Time] // when none was last left to write
+
+	mu     sync.Mutex
+	shared map[sharing]*entry
 }
 
 func podReference(pod *policy.Pod) corev1.ObjectReference {
@@ -64,40 +68,82 @@ func ownerReference(pod *policy.Pod) (corev1.ObjectReference, bool) {
 // subject finds the object that an Event is about, when that is sent. The Event is dropped if the result is zero.
 type subject func(context.Context) (corev1.ObjectReference, error)
 
-func (q *eventQueue) add(about corev1.ObjectReference, reason EventReason, warning bool, message string) {
-	q.addFor(func(context.Context) (corev1.ObjectReference, error) { return about, nil }, reason, warning, message)
+func just(about corev1.ObjectReference) subject {
+	return func(context.Context) (corev1.ObjectReference, error) { return about, nil }
 }
 
-func (q *eventQueue) addFor(about subject, reason EventReason, warning bool, message string) {
-	now := metav1.Now()
+// entry is an Event that is yet to be written.
+type entry struct {
+	notice
+	about subject
+	added time.Time
+	// sharing is zero unless it is about the owner or the claim of pods.
+	sharing sharing
+	pods    []string
+
+	// These are set from the first attempt on.
+	event *corev1.Event
+	pause time.Duration
+	at    time.Time
+}
+
+// sharing is what pods must have in common to share an Event.
+type sharing struct {
+	audience, text string
+	reason         EventReason
+}
+
+func (q *eventQueue) add(about corev1.ObjectReference, n notice) {
+	q.enqueue(&entry{notice: n, about: just(about)})
+}
+
+// share adds a pod to the Event that says the same to an audience, if that is still queued.
+func (q *eventQueue) share(audience, pod string, n notice, about subject) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	key := sharing{audience, n.text, n.reason}
+	if e := q.shared[key]; e == nil {
+		if e = (&entry{notice: n, about: about, sharing: key, pods: []string{pod}}); q.enqueue(e) {
+			q.shared[key] = e
+		}
+	} else if !slices.Contains(e.pods, pod) {
+		e.pods, e.took = append(e.pods, pod), max(e.took, n.took)
+	}
+}
+
+func (q *eventQueue) enqueue(e *entry) (queued bool) {
+	e.added = time.Now()
+	q.latest.Store(new(e.added))
+	select {
+	case q.pending <- e:
+		return true
+	default:
+		q.dropped()
+		return false
+	}
+}
+
+// compose closes an entry to further pods.
+func (q *eventQueue) compose(e *entry) *corev1.Event {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	delete(q.shared, e.sharing)
+	message, added := e.message(e.pods...), metav1.NewTime(e.added)
 	event := &corev1.Event{
 		// With the name chosen here, a retry cannot make a second Event.
-		ObjectMeta:          metav1.ObjectMeta{Name: fmt.Sprintf("fusewatch.%x%s", now.UnixNano(), rand.String(6))},
-		Reason:              string(reason),
+		ObjectMeta:          metav1.ObjectMeta{Name: fmt.Sprintf("fusewatch.%x%s", e.added.UnixNano(), rand.String(6))},
+		Reason:              string(e.reason),
 		Message:             strings.ToValidUTF8(message[:min(len(message), maxMessage)], ""),
-		Type:                corev1.EventTypeNormal,
+		Type:                corev1.EventTypeWarning,
 		Source:              corev1.EventSource{Component: "fusewatch", Host: q.node},
 		ReportingController: "fusewatch",
 		ReportingInstance:   q.node,
-		FirstTimestamp:      now, LastTimestamp: now, Count: 1,
+		FirstTimestamp:      added, LastTimestamp: added, Count: 1,
 	}
-	if warning {
-		event.Type = corev1.EventTypeWarning
+	if e.calm {
+		event.Type = corev1.EventTypeNormal
 	}
-	q.latest.Store(&now.Time)
-	select {
-	case q.pending <- entry{event: event, about: about}:
-	default:
-		q.dropped()
-	}
-}
-
-// entry is an Event that is yet to be written. pause and at are set once it has failed.
-type entry struct {
-	event *corev1.Event
-	about subject
-	pause time.Duration
-	at    time.Time
+	return event
 }
 
 // run writes Events until ctx ends, and then those still pending for up to drainTime.
@@ -114,7 +160,8 @@ func (q *eventQueue) run(ctx context.Context) {
 		}
 		select {
 		case next := <-q.pending:
-			q.awaitLull(next.event.FirstTimestamp.Time)
+			q.awaitLull(next.added)
+			next.event = q.compose(next)
 			q.send(sending, next)
 		case <-due:
 			next := q.retries[0]
@@ -136,7 +183,7 @@ func (q *eventQueue) awaitLull(added time.Time) {
 	}
 }
 
-func (q *eventQueue) write(ctx context.Context, e entry) error {
+func (q *eventQueue) write(ctx context.Context, e *entry) error {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	about, err := e.about(ctx)
@@ -148,14 +195,14 @@ func (q *eventQueue) write(ctx context.Context, e entry) error {
 }
 
 // send puts a failed Event aside, so that a broken webhook in one namespace holds up no other's.
-func (q *eventQueue) send(ctx context.Context, r entry) {
+func (q *eventQueue) send(ctx context.Context, r *entry) {
 	err := q.write(ctx, r)
 	if err == nil || apierrors.IsAlreadyExists(err) {
 		return
 	}
 	// These two mean that the agent lacks the right, or that the namespace is going.
 	hopeless := apierrors.IsForbidden(err) || apierrors.IsNotFound(err)
-	refusedForLong := pods.Refused(err) && time.Since(r.event.FirstTimestamp.Time) > refusalPatience
+	refusedForLong := pods.Refused(err) && time.Since(r.added) > refusalPatience
 	if hopeless || refusedForLong || len(q.retries) >= queueSize {
 		q.log.Warn("an Event could not be written", "error", err)
 		q.dropped()
@@ -163,6 +210,6 @@ func (q *eventQueue) send(ctx context.Context, r entry) {
 	}
 	r.pause = min(max(2*r.pause, firstRetry), lastRetry)
 	r.at = time.Now().Add(r.pause)
-	i, _ := slices.BinarySearchFunc(q.retries, r, func(a, b entry) int { return a.at.Compare(b.at) })
+	i, _ := slices.BinarySearchFunc(q.retries, r, func(a, b *entry) int { return a.at.Compare(b.at) })
 	q.retries = slices.Insert(q.retries, i, r)
 }

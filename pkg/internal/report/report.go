@@ -9,9 +9,9 @@ import (
 	"strings"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/config"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
@@ -49,6 +49,7 @@ const (
 	JournalFailed      EventReason = "FuseJournalFailed"
 	NodeTainted        EventReason = "FuseNodeTainted"
 	NodeUntainted      EventReason = "FuseNodeUntainted"
+	LeftBehind         EventReason = "FuseLeftBehind"
 )
 
 // Outcome is how an incident ended.
@@ -62,21 +63,28 @@ const (
 	Restarted       Outcome = "restarted"         // a container was, and the pod has stayed
 	NeedsPerson     Outcome = "needs_person"
 	Unverified      Outcome = "unverified" // the pod was deleted, and no replacement was seen to work
+	Deleted         Outcome = "deleted"    // by someone else; only the history has this one
 )
+
+// IsGood reports whether the pod, or its replacement, was seen with a working mount.
+func (o Outcome) IsGood() bool {
+	return o == Healed || o == Repaired || o == RepairedInPlace || o == Restarted
+}
 
 // Reporter does all of the telling. Its methods never block.
 type Reporter struct {
 	Metrics   *Metrics
 	Relatives *pods.Relatives
+	Advisor   *advice.Advisor
 	log       *slog.Logger
 	events    *eventQueue
 }
 
 // New returns a reporter, whose Events are written while Run runs.
-func New(client rest.Interface, node string, log *slog.Logger) *Reporter {
+func New(client rest.Interface, advisor *advice.Advisor, log *slog.Logger) *Reporter {
 	metrics := NewMetrics()
-	return &Reporter{metrics, pods.NewRelatives(client), log, &eventQueue{
-		client: client, node: node, log: log, pending: make(chan entry, queueSize), dropped: metrics.eventsDropped.Inc,
+	return &Reporter{metrics, pods.NewRelatives(client), advisor, log, &eventQueue{
+		client: client, node: advisor.Node, log: log, pending: make(chan *entry, queueSize), shared: map[sharing]*entry{}, dropped: metrics.eventsDropped.Inc,
 	}}
 }
 
@@ -105,10 +113,9 @@ func (r *Reporter) Waiting(c policy.Case) {
 	}
 }
 
-// Spared explains why a pod is left alone, and gives the remedy where deleting the pod is not enough.
-// first is false for an Event that renews an earlier one.
-func (r *Reporter) Spared(c policy.Case, first bool) {
-	v := c.Verdict
+// Spared explains why a pod is left alone. first is false for an Event that renews an earlier one.
+func (r *Reporter) Spared(f Finding, first bool) {
+	v := f.Verdict
 	if first {
 		r.Metrics.refusals.WithLabelValues(string(v.Reason)).Inc()
 	}
@@ -116,20 +123,25 @@ func (r *Reporter) Spared(c policy.Case, first bool) {
 		policy.DryRun: DryRun, policy.NotDead: MountUnhealthy, policy.PlainDirectory: MountMissing, policy.BareHostPath: MountMissing,
 		policy.BackingOff: BackingOff, policy.NotHelping: BackingOff, policy.RemountBackingOff: BackingOff,
 	}[v.Reason]
-	if !ok && c.Faults[0].SetAside {
+	if !ok && f.Faults[0].SetAside {
 		reason = MountMissing
 	} else if !ok {
 		reason = PodSpared
 	}
-	message := fmt.Sprintf("%s Pod %s was not deleted: %s [%s].%s%s", describe(c.Faults), c.Pod.Name, v, v.Reason, whyUnrepaired(c), remedy(c, r.events.node))
-	r.tell(c, reason, v.Reason != policy.Finished, message, "reason", v.Reason)
+	n := notice{reason: reason, calm: v.Reason == policy.Finished}
+	n.text = fmt.Sprintf("%s The pod was not deleted: %s [%s].%s", describe(f.Faults), v, v.Reason, whyUnrepaired(f.Case))
+	// The other reasons that need no person say all that there is to do.
+	if f.NeedsPerson || v.Reason == policy.NotDead {
+		n.steps = r.NextSteps(f)
+	}
+	r.tell(f.Case, n, "reason", v.Reason)
 }
 
 // Removed records a deletion or an eviction.
 func (r *Reporter) Removed(c policy.Case, method config.Method) {
 	if c.IsDriver() {
 		r.Metrics.actions.WithLabelValues(driverReplaced, faultLabel(c.Faults[0])).Inc()
-		r.tell(c, DriverReplaced, true, fmt.Sprintf("%s Pod %s ran no other daemon, and was removed so that its replacement mounts again.", describe(c.Faults), c.Pod.Name))
+		r.tell(c, notice{reason: DriverReplaced, text: describe(c.Faults) + " The pod ran no other daemon, and was removed so that its replacement mounts again."})
 		return
 	}
 	reason, action := PodDeleted, "deleted"
@@ -137,15 +149,15 @@ func (r *Reporter) Removed(c policy.Case, method config.Method) {
 		reason, action = PodEvicted, "evicted"
 	}
 	r.Metrics.actions.WithLabelValues(action, faultLabel(c.Faults[0])).Inc()
-	message := fmt.Sprintf("%s Pod %s was %s so that its replacement gets a working mount.", describe(c.Faults), c.Pod.Name, action)
+	text := fmt.Sprintf("%s The pod was %s so that its replacement gets a working mount.", describe(c.Faults), action)
 	switch {
 	case len(c.Stagings) == 0:
 	case c.Stagings[0].DriversOwn:
-		message += " The node is held until the driver has let go of the volume."
+		text += " The node is held until the driver has let go of the volume."
 	default:
-		message += " The node is held until kubelet has unstaged the volume."
+		text += " The node is held until kubelet has unstaged the volume."
 	}
-	r.tell(c, reason, true, message+whyUnrepaired(c))
+	r.tell(c, notice{reason: reason, text: text + whyUnrepaired(c)})
 }
 
 // Stopped records that some of a pod's containers have been sent SIGTERM.
@@ -155,9 +167,9 @@ func (r *Reporter) Stopped(c policy.Case, containers []fault.Container) {
 	for _, container := range containers {
 		names = append(names, strconv.Quote(container.Name))
 	}
-	message := fmt.Sprintf("%s Container %s of pod %s was stopped, so that kubelet starts it on the live mount; deleting the pod would have lost its local data.",
-		describe(c.Faults), strings.Join(names, " and "), c.Pod.Name)
-	r.tell(c, ContainerStopped, true, message+whyUnrepaired(c))
+	r.tell(c, notice{reason: ContainerStopped, text: fmt.Sprintf(
+		"%s Container %s was stopped, so that kubelet starts it on the live mount; deleting the pod would have lost its local data.%s",
+		describe(c.Faults), strings.Join(names, " and "), whyUnrepaired(c))})
 }
 
 // RepairStep counts a remount, a reattach or a restart that has worked for one pod.
@@ -170,7 +182,7 @@ func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string,
 	r.Metrics.repairSteps.WithLabelValues(string(step), stepFailed).Inc()
 	c.Unrepaired = why
 	if first {
-		r.tell(c, RepairFailed, true, describe(c.Faults)+whyUnrepaired(c), "step", step)
+		r.tell(c, notice{reason: RepairFailed, text: describe(c.Faults) + whyUnrepaired(c)}, "step", step)
 	} else {
 		r.log.Info("a repair in place has failed again", attributes(c, "why", why)...)
 	}
@@ -178,9 +190,9 @@ func (r *Reporter) RepairFailed(c policy.Case, step policy.WorkKind, why string,
 
 // Unmounted tells of a pod that has been repaired in place, but has another volume with nothing on its target.
 func (r *Reporter) Unmounted(c policy.Case, target string) {
-	message := fmt.Sprintf("Volume %q of pod %s has a live mount again, but nothing is mounted at %q, "+
-		"and the guard is off, so the pod's next container would write to the node's disk. Delete the pod and create it again.", c.Faults[0].Name, c.Pod.Name, target)
-	r.tellAll([]*policy.Pod{c.Pod}, MountMissing, true, message, "pod", c.Pod.String(), "path", target)
+	text := fmt.Sprintf("Volume %q has a live mount again, but nothing is mounted at %q, "+
+		"and the guard is off, so the pod's next container would write to the node's disk. Delete the pod and create it again.", c.Faults[0].Name, target)
+	r.tellAll([]*policy.Pod{c.Pod}, notice{reason: MountMissing, text: text}, "pod", c.Pod.String(), "path", target)
 }
 
 // Aborted records the end of a hung connection, for the pods that are now to be healed.
@@ -190,9 +202,9 @@ func (r *Reporter) Aborted(hang *policy.Hang) {
 	for _, c := range hang.Cases {
 		users = append(users, c.Pod)
 	}
-	message := fmt.Sprintf("A FUSE daemon of driver %.70q had been hung for %v, so its connection was aborted. Writes that it had not finished are lost.",
+	text := fmt.Sprintf("A FUSE daemon of driver %.70q had been hung for %v, so its connection was aborted. Writes that it had not finished are lost.",
 		hang.Driver(), time.Since(hang.Noticed).Round(time.Second))
-	r.tellAll(users, ConnectionAborted, true, message, "device", hang.Device.String())
+	r.tellAll(users, notice{reason: ConnectionAborted, text: text}, "device", hang.Device.String())
 }
 
 // Failed records a request that will be tried again.
@@ -209,19 +221,22 @@ func (r *Reporter) GateFailed(pod *policy.Pod, want policy.Readiness, trouble po
 	if want == policy.GateFalse {
 		effect = "it stays in its Service with a broken volume"
 	}
-	message := fmt.Sprintf("The condition %s of pod %s cannot be written, so %s: %s. The agent needs to patch pods/status, which the chart grants under readinessGate.enabled.",
-		policy.ReadinessGate, pod.Name, effect, trouble.Error)
-	r.tellAll([]*policy.Pod{pod}, GateFailed, true, message, "pod", pod.String())
+	text := fmt.Sprintf("The pod's condition %s cannot be written, so %s: %s. The agent needs to patch pods/status, which the chart grants under readinessGate.enabled.",
+		policy.ReadinessGate, effect, trouble.Error)
+	r.tellAll([]*policy.Pod{pod}, notice{reason: GateFailed, text: text}, "pod", pod.String())
 }
 
-// Stuck reports a deleted pod that does not go. c is nil if it has no fault, and teardown if it has nothing left over.
-func (r *Reporter) Stuck(pod *policy.Pod, c *policy.Case, teardown *policy.Teardown, whyNotCleared string) {
+// Stuck reports a deleted pod that does not go. It may have no fault.
+func (r *Reporter) Stuck(s advice.Subject, whyNotCleared string) {
 	r.Metrics.refusals.WithLabelValues(string(policy.StuckTerminating)).Inc()
-	message := fmt.Sprintf("Pod %s is still terminating well after its grace period, and will not be deleted again. Check its finalizers, its driver and kubelet's log.", pod.Name)
-	if c != nil && c.Faults[0].State == fault.Hung {
-		message += " " + describe(c.Faults) + " " + hungAdvice + "."
+	text := "The pod is still terminating well after its grace period, and will not be deleted again."
+	if len(s.Faults) > 0 && s.Faults[0].State == fault.Hung {
+		text += " " + describe(s.Faults)
 	}
-	r.tellAll([]*policy.Pod{pod}, PodStuck, true, message+teardownRemedy(teardown, whyNotCleared, r.events.node), "pod", pod.String())
+	if whyNotCleared != "" {
+		text += " The agent has not cleared its mounts: " + whyNotCleared + "."
+	}
+	r.tellAll([]*policy.Pod{s.Pod}, notice{reason: PodStuck, text: text, steps: r.Advisor.Steps(s)}, "pod", s.Pod.String())
 }
 
 // Recovered logs that a daemon answers again.
@@ -229,15 +244,29 @@ func (r *Reporter) Recovered(c policy.Case) {
 	r.log.Info("the volume answers again", "pod", c.Pod.String(), "volume", c.Faults[0].Name)
 }
 
-// Ended records an incident's outcome. With an empty note, an earlier Event has said it all.
-func (r *Reporter) Ended(c policy.Case, outcome Outcome, took time.Duration, note string) {
-	r.Metrics.incidents.WithLabelValues(string(outcome)).Observe(took.Seconds())
-	if note == "" {
+// Ending is a pod's outcome. With an empty note, an earlier Event has said it all.
+type Ending struct {
+	policy.Case
+	Outcome Outcome
+	Took    time.Duration
+	Note    string
+}
+
+// Count records an outcome in the metrics.
+func (r *Reporter) Count(e Ending) {
+	r.Metrics.incidents.WithLabelValues(string(e.Outcome)).Observe(e.Took.Seconds())
+}
+
+// Ended tells of an outcome.
+func (r *Reporter) Ended(e Ending) {
+	if e.Note == "" {
 		return
 	}
-	message := fmt.Sprintf("Volume %q of pod %s, %v after its mount died: %s.", c.Faults[0].Name, c.Pod.Name, took.Round(time.Millisecond), note)
-	reason := map[Outcome]EventReason{Healed: PodHealed, Repaired: MountRepaired, RepairedInPlace: PodRepaired, Restarted: ContainerRestarted, NeedsPerson: PodNotHealed, Unverified: NotSeen}[outcome]
-	r.tell(c, reason, outcome == NeedsPerson, message, "outcome", outcome, "took", took)
+	reason := map[Outcome]EventReason{
+		Healed: PodHealed, Repaired: MountRepaired, RepairedInPlace: PodRepaired, Restarted: ContainerRestarted, NeedsPerson: PodNotHealed, Unverified: NotSeen,
+	}[e.Outcome]
+	n := notice{reason: reason, text: fmt.Sprintf("Volume %q: %s.", e.Faults[0].Name, e.Note), took: e.Took, calm: e.Outcome != NeedsPerson}
+	r.tell(e.Case, n, "outcome", e.Outcome, "took", e.Took)
 }
 
 // Held counts a hold for one volume.
@@ -245,12 +274,13 @@ func (r *Reporter) Held() { r.Metrics.holds.Inc() }
 
 // Tainted tells the Node why it takes no new pods. The holder has logged that.
 func (r *Reporter) Tainted(volumes []fault.Volume, deadline time.Time) {
-	r.events.add(nodeReference(r.events.node), NodeTainted, false, describeTaint(volumes, deadline))
+	r.events.add(nodeReference(r.events.node), notice{reason: NodeTainted, text: describeTaint(volumes, deadline), calm: true})
 }
 
 // Untainted tells the Node that the taint has gone.
 func (r *Reporter) Untainted(after time.Duration) {
-	r.events.add(nodeReference(r.events.node), NodeUntainted, false, fmt.Sprintf("The taint %s was removed after %v.", policy.Taint, after.Round(time.Millisecond)))
+	text := fmt.Sprintf("The taint %s was removed after %v.", policy.Taint, after.Round(time.Millisecond))
+	r.events.add(nodeReference(r.events.node), notice{reason: NodeUntainted, text: text, calm: true})
 }
 
 // Restage is a hold that has ended with its volume still broken.
@@ -265,7 +295,16 @@ type Restage struct {
 // RestageFailed reports a hold that has run out.
 func (r *Reporter) RestageFailed(failure Restage) {
 	r.Metrics.restageFailures.Inc()
-	r.tellAll(failure.Users, RestageFailed, true, describeFailure(failure, r.events.node), "driver", failure.Volume.Driver, "path", failure.Path)
+	n := notice{reason: RestageFailed, text: describeFailure(failure, r.events.node) + r.byHand(failure.Staging)}
+	r.tellAll(failure.Users, n, "driver", failure.Volume.Driver, "path", failure.Path)
+}
+
+// byHand is the same for all of a volume's pods. It is empty, or begins with a space.
+func (r *Reporter) byHand(staging fault.Staging) (text string) {
+	for _, step := range r.Advisor.Fill(advice.Subject{Case: policy.Case{Stagings: []fault.Staging{staging}}}, policy.ByHand...) {
+		text += " Next step: " + step.String()
+	}
+	return text
 }
 
 // MountChanged records a clear, a plug or a directory that was set aside, for the pods whose volume it was.
@@ -280,62 +319,21 @@ func (r *Reporter) MountChanged(change fault.MountChange, users []*policy.Pod) {
 		reason, action = FilesSetAside, "set_aside"
 	}
 	r.Metrics.mountActions.WithLabelValues(action).Inc()
-	routine := reason == MountCleared || change.Action == fault.Fill
-	r.tellAll(users, reason, !routine, describeChange(change, r.events.node), "path", change.Path)
+	n := notice{reason: reason, text: describeChange(change, r.events.node), calm: reason == MountCleared || change.Action == fault.Fill}
+	r.tellAll(users, n, "path", change.Path)
 }
 
 // JournalFailed tells the Node what a journal that cannot be read or written costs.
 func (r *Reporter) JournalFailed(effect string, err error) {
-	r.tellAll(nil, JournalFailed, true, effect+": "+pods.Quote(err)+".")
+	r.tellAll(nil, notice{reason: JournalFailed, text: effect + ": " + pods.Quote(err) + "."})
 }
 
-// tell also writes to the claim of each broken volume.
-func (r *Reporter) tell(c policy.Case, reason EventReason, warning bool, message string, more ...any) {
-	r.tellAll([]*policy.Pod{c.Pod}, reason, warning, message, attributes(c, more...)...)
-	told := map[string]bool{}
-	for _, f := range c.Faults {
-		if !told[f.Name] && pods.MayHaveClaim(c.Pod, f.Name) {
-			told[f.Name] = true
-			r.events.addFor(func(ctx context.Context) (corev1.ObjectReference, error) {
-				return r.Relatives.Claim(ctx, c.Pod, f.Name)
-			}, reason, warning, message)
-		}
+// Leaves tells the Node what stays there, if anything does, when its agent stops and has no successor.
+func (r *Reporter) Leaves(left fault.LeftBehind) {
+	if items := r.describeLeft(left); len(items) > 0 {
+		r.tellAll(nil, notice{reason: LeftBehind, text: "The agent has stopped. If no other follows, this stays on the node:" + LeftItem + strings.Join(items, LeftItem)})
 	}
 }
 
-// tellAll writes to the pods' owners too, since a pod's own Events are hard to find once it is gone. With no pod, it writes to the Node.
-func (r *Reporter) tellAll(all []*policy.Pod, reason EventReason, warning bool, message string, logged ...any) {
-	level := slog.LevelInfo
-	if warning {
-		level = slog.LevelWarn
-	}
-	r.log.Log(context.Background(), level, message, append(logged, "event", reason)...)
-	if len(all) == 0 {
-		r.events.add(nodeReference(r.events.node), reason, warning, message)
-	}
-	ownerOnly := reason == PodHealed || reason == PodNotHealed || reason == NotSeen
-	told := map[corev1.ObjectReference]bool{}
-	for _, pod := range all {
-		if !ownerOnly {
-			r.events.add(podReference(pod), reason, warning, message)
-		}
-		owner, owned := ownerReference(pod)
-		if !owned || told[owner] {
-			continue
-		}
-		told[owner] = true
-		r.events.add(owner, reason, warning, message)
-		if pods.MayHaveDeployment(pod) {
-			r.events.addFor(func(ctx context.Context) (corev1.ObjectReference, error) { return r.Relatives.Deployment(ctx, pod) }, reason, warning, message)
-		}
-	}
-}
-
-func attributes(c policy.Case, more ...any) []any {
-	f := c.Faults[0]
-	all := []any{"pod", c.Pod.String(), "volume", f.Name, "driver", f.Volume.Driver}
-	if f.State != fault.Missing {
-		all = append(all, "device", f.Device.String(), "state", f.State, "trigger", f.Trigger, "noticed", f.Noticed)
-	}
-	return append(all, more...)
-}
+// LeftItem comes before each item of a LeftBehind Event.
+const LeftItem = " * "

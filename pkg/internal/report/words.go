@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
@@ -56,16 +57,12 @@ func describe(faults []fault.Fault) string {
 	return strings.Join(slices.Compact(sentences), " ")
 }
 
-// whyUnrepaired is empty, or begins with a space.
+// whyUnrepaired is empty, or begins with a space. That repair is off is left to the next step.
 func whyUnrepaired(c policy.Case) string {
-	switch c.Unrepaired {
-	case "":
+	if c.Unrepaired == "" || c.Unrepaired == policy.RepairIsOff {
 		return ""
-	case policy.RepairIsOff:
-		return " The agent could try to give it a working mount with no restart, but " + c.Unrepaired + "."
-	default:
-		return fmt.Sprintf(" Pod %s is not repaired in place: %s.", c.Pod.Name, c.Unrepaired)
 	}
+	return " It is not repaired in place: " + c.Unrepaired + "."
 }
 
 func describeTaint(volumes []fault.Volume, deadline time.Time) string {
@@ -98,10 +95,26 @@ func describeFailure(f Restage, node string) string {
 	if f.Err != nil {
 		text += " Changing the mount failed: " + pods.Quote(f.Err) + "."
 	}
-	if f.DriversOwn {
-		return text + releaseRemedy(f.Staging, node)
+	return text
+}
+
+func (r *Reporter) describeLeft(left fault.LeftBehind) (items []string) {
+	for _, folder := range left.SetAside {
+		items = append(items, "Files that were set aside. To fetch them, run on the node: "+advice.Fetch(folder))
 	}
-	return text + restageRemedy([]fault.Staging{f.Staging}, node)
+	for _, seal := range left.Seals {
+		items = append(items, "A sealed directory, which keeps its pod from ending. Once the pod is deleted, run on the node: "+advice.Unseal(seal.Path))
+	}
+	for _, plug := range left.Plugs {
+		if plug.Pod == "" {
+			items = append(items, "A plug on a staging path, on which new pods fail to start. Once no pod on the node uses the volume, run there: "+advice.Unmount(plug.Path))
+		} else if pod := r.Advisor.Pods.Get(plug.Pod); pod != nil {
+			items = append(items, fmt.Sprintf("A plug on volume %.100q of pod %s, whose containers cannot start on it. Delete the pod.", plug.Name, pod))
+		} else {
+			items = append(items, "A plug in the folder of a pod that has gone. Run on the node: "+advice.Unmount(plug.Path))
+		}
+	}
+	return items
 }
 
 func describeChange(change fault.MountChange, node string) string {
@@ -112,7 +125,7 @@ func describeChange(change fault.MountChange, node string) string {
 		return fmt.Sprintf("The volume was not mounted at %q, so a dead mount was put there: a container fails to start, and does not write to the node's disk.", change.Path)
 	case fault.SetAside:
 		return fmt.Sprintf("The directory %q was on the node's disk in place of a FUSE volume, so what was written there is not in the volume. "+
-			"It is now %q, and stays until you remove it. To fetch it, run on node %s: %s", change.Path, change.To, node, FetchCommand(change.To))
+			"It is now %q, and stays until you remove it. To fetch it, run on node %s: %s", change.Path, change.To, node, advice.Fetch(change.To))
 	case fault.Unblock:
 		return fmt.Sprintf("The dead mount at %q kept its daemon's container from starting, so an empty file system with no room was put in its place, for the daemon to mount on.", change.Path)
 	case fault.Fill:

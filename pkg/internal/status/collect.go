@@ -4,12 +4,10 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/rest"
 )
 
@@ -19,6 +17,8 @@ const parallel = 128
 // Query is what to ask, and whom.
 type Query struct {
 	Route Route
+	// Since is how far back History looks.
+	Since time.Duration
 	// The filters. Each is empty for all.
 	Namespace, Node, NodeSelector string
 	// AgentNamespace is empty if it is to be found.
@@ -39,19 +39,23 @@ func Collect(ctx context.Context, config *rest.Config, client rest.Interface, q 
 	if err != nil {
 		return nil, err
 	}
-	agents, err := findAgents(ctx, client, q)
+	agents, err := FindAgents(ctx, config, client, q)
 	if err != nil {
 		return nil, err
+	}
+	route := q.Route
+	if route == History {
+		route = route.With("since", q.Since.String())
 	}
 	answers := make([]answer, len(nodes))
 	asking, ctx := errgroup.WithContext(ctx)
 	asking.SetLimit(parallel)
 	for i, n := range nodes {
 		asking.Go(func() error {
-			report, err := askNode(ctx, tunnel{config, client}, n, agents[n.name], q)
-			answers[i] = answer{report, err}
-			if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) {
-				return fmt.Errorf("asking the agents takes the right to port-forward to their pods: %w", err)
+			if n.unreachable {
+				answers[i].err = errors.New("its kubelet has stopped reporting to the API server")
+			} else if answers[i].report, answers[i].err = agents.Ask(ctx, n.name, route); errors.Is(answers[i].err, ErrNoRight) {
+				return answers[i].err
 			}
 			return ctx.Err()
 		})
@@ -59,46 +63,32 @@ func Collect(ctx context.Context, config *rest.Config, client rest.Interface, q 
 	if err := asking.Wait(); err != nil {
 		return nil, err
 	}
-	return merge(nodes, answers, q.Namespace), nil
+	return merge(nodes, answers, q), nil
 }
 
-// askNode tries each of a node's agents: there are two during an upgrade.
-func askNode(ctx context.Context, t tunnel, n node, agents []agentPod, q Query) (*Report, error) {
-	if n.unreachable {
-		return nil, errors.New("its kubelet has stopped reporting to the API server")
-	}
-	var best answer
-	for _, agent := range agents {
-		report, err := t.ask(ctx, agent, q)
-		if err == nil && report.NotReady == "" {
-			return report, nil
-		}
-		// Keep the first report of an agent that is not ready, or else the first error.
-		if best.report == nil && (best.err == nil || report != nil) {
-			best = answer{report, err}
-		}
-	}
-	if best == (answer{}) {
-		return nil, errors.New("it has no agent pod")
-	}
-	return best.report, best.err
-}
-
-func merge(nodes []node, answers []answer, namespace string) *Cluster {
+func merge(nodes []node, answers []answer, q Query) *Cluster {
 	c := &Cluster{Pods: []Pod{}, TaintedNodes: []TaintedNode{}, SilentNodes: []SilentNode{}, Stranded: []Stranded{}, DryRunNodes: []string{}, ConfigRefusedNodes: []string{}, Nodes: len(nodes)}
 	for i, n := range nodes {
-		if n.tainted {
+		if n.tainted && q.Route != History {
 			c.TaintedNodes = append(c.TaintedNodes, TaintedNode{n.name, n.deadline})
 		}
 		if err := answers[i].err; err != nil {
 			c.SilentNodes = append(c.SilentNodes, SilentNode{n.name, err.Error()})
 		} else {
-			c.add(n.name, answers[i].report, namespace)
+			c.add(n.name, answers[i].report, q.Namespace)
 		}
 	}
 	slices.SortFunc(c.Pods, func(a, b Pod) int {
 		return cmp.Or(cmp.Compare(a.Namespace, b.Namespace), cmp.Compare(a.Name, b.Name), cmp.Compare(a.Volume, b.Volume))
 	})
+	switch q.Route {
+	case WhatIf:
+		c.Workloads = groupWorkloads(c.Workloads)
+		c.Drivers = sumDrivers(c.Workloads, c.Drivers)
+	case History:
+		c.Incidents = append([]Incident{}, c.Incidents...)
+		slices.SortStableFunc(c.Incidents, func(a, b Incident) int { return a.Began.Compare(b.Began) })
+	}
 	return c
 }
 
@@ -117,6 +107,17 @@ func (c *Cluster) add(node string, r *Report, namespace string) {
 	for _, stranded := range r.Stranded {
 		stranded.Node = node
 		c.Stranded = append(c.Stranded, stranded)
+	}
+	c.Drivers = append(c.Drivers, r.Drivers...)
+	for _, w := range r.Workloads {
+		if namespace == "" || w.Namespace == namespace {
+			c.Workloads = append(c.Workloads, w)
+		}
+	}
+	for _, incident := range r.Incidents {
+		if incident.Node = node; incident.within(namespace) {
+			c.Incidents = append(c.Incidents, incident)
+		}
 	}
 	for _, pod := range r.Pods {
 		pod.Node = node

@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/rest"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 )
 
@@ -94,9 +95,10 @@ func canRunAnAgent(n *corev1.Node) bool {
 }
 
 type agentPod struct {
-	namespace, name string
-	created         time.Time
-	port            string
+	Sample
+	name    string
+	created time.Time
+	port    string
 	// unusable says why there is no point in asking.
 	unusable error
 }
@@ -144,12 +146,13 @@ func listAgents(ctx context.Context, client rest.Interface, namespace string, q 
 }
 
 func agentIn(pod *corev1.Pod) agentPod {
-	agent := agentPod{namespace: pod.Namespace, name: pod.Name, created: pod.CreationTimestamp.Time}
+	agent := agentPod{name: pod.Name, created: pod.CreationTimestamp.Time}
+	agent.Sample = Sample{Installation: advice.InstallationOf(pod.Namespace, pod.Labels), Node: pod.Spec.NodeName, PullSecrets: pod.Spec.ImagePullSecrets}
 	container := ""
 	for _, c := range pod.Spec.Containers {
 		if i := slices.IndexFunc(c.Env, func(v corev1.EnvVar) bool { return v.Name == AddressVariable }); i >= 0 {
 			_, agent.port, _ = net.SplitHostPort(c.Env[i].Value)
-			container = c.Name
+			container, agent.Image = c.Name, c.Image
 		}
 	}
 	i := slices.IndexFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.Name == container })

@@ -3,8 +3,11 @@
 package status
 
 import (
+	"net/url"
+	"slices"
 	"time"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
@@ -12,14 +15,23 @@ import (
 // AddressVariable is set in an agent's container to the loopback address at which the agent serves the routes.
 const AddressVariable = "FUSEWATCH_STATUS_ADDRESS"
 
-// Route is a question for an agent.
+// Route is a request to an agent: a method and a path.
 type Route string
 
 // The routes. Each is answered with a Report.
 const (
-	Now    Route = "/status"
-	WhatIf Route = "/what-if"
+	Now     Route = "GET /status"
+	WhatIf  Route = "GET /what-if"
+	History Route = "GET /history" // with a duration as "since"
+	// These take the UID of a drill's pod as "pod". Only the first changes anything.
+	BeginDrill  Route = "POST /drill"
+	FollowDrill Route = "GET /drill"
 )
+
+// With adds a route's parameter.
+func (r Route) With(name, value string) Route {
+	return r + Route("?"+url.Values{name: {value}}.Encode())
+}
 
 // Agent is the state of one agent.
 type Agent struct {
@@ -36,8 +48,13 @@ type Report struct {
 	Node     string     `json:"node"`
 	Pods     []Pod      `json:"pods"`
 	Stranded []Stranded `json:"stranded,omitempty"`
-	// Judged counts the pods that WhatIf has looked at.
-	Judged int `json:"judged,omitempty"`
+	// Judged counts the pods that WhatIf has looked at. Each of its Workloads has one pod.
+	Judged    int        `json:"judged,omitempty"`
+	Workloads []Workload `json:"workloads,omitempty"`
+	Drivers   []Driver   `json:"drivers,omitempty"`
+	Incidents []Incident `json:"incidents,omitempty"`
+	// ConnectionEnded is the answer to BeginDrill.
+	ConnectionEnded time.Time `json:"connectionEnded,omitzero"`
 }
 
 // Pod is one that is broken or, for WhatIf, one that could not be healed.
@@ -51,14 +68,20 @@ type Pod struct {
 	Volume string      `json:"volume,omitempty"`
 	Driver string      `json:"driver,omitempty"`
 	State  fault.State `json:"state,omitempty"`
-	Since  time.Time   `json:"since,omitzero"`
+	Cause  string      `json:"cause,omitempty"`
+	// Daemon names the process and its pod, while the connection is up.
+	Daemon string    `json:"daemon,omitempty"`
+	Since  time.Time `json:"since,omitzero"`
 	// AgeSeconds is by the node's clock alone.
 	AgeSeconds int64 `json:"ageSeconds"`
 
 	Action      policy.Action `json:"action"`
 	Reason      policy.Reason `json:"reason"`
 	Explanation string        `json:"explanation"`
+	Unrepaired  string        `json:"unrepaired,omitempty"`
+	// NextStep is the first of NextSteps, in one line.
 	NextStep    string        `json:"nextStep"`
+	NextSteps   []advice.Step `json:"nextSteps,omitempty"`
 	NeedsPerson bool          `json:"needsPerson"`
 	// Blocks has the pods that cannot be healed because of this one, as NAMESPACE/NAME.
 	Blocks []string `json:"blocks,omitempty"`
@@ -75,7 +98,12 @@ type Cluster struct {
 	ConfigRefusedNodes []string `json:"configRefusedNodes"`
 	Nodes              int      `json:"nodes"`
 	Answered           int      `json:"answered"`
-	Judged             int      `json:"judged,omitempty"`
+	// These are for WhatIf.
+	Judged    int        `json:"judged,omitempty"`
+	Workloads []Workload `json:"workloads,omitzero"`
+	Drivers   []Driver   `json:"drivers,omitzero"`
+	// Incidents is for History, the oldest first.
+	Incidents []Incident `json:"incidents,omitzero"`
 }
 
 // TaintedNode has the agents' taint. Deadline is zero if the taint's value has none.
@@ -100,5 +128,6 @@ type SilentNode struct {
 
 // AllWell reports whether every node has answered, and has nothing to show.
 func (c *Cluster) AllWell() bool {
-	return len(c.Pods)+len(c.TaintedNodes)+len(c.SilentNodes)+len(c.Stranded) == 0
+	needsAttention := slices.ContainsFunc(c.Workloads, func(w Workload) bool { return w.NeedsAttention })
+	return len(c.Pods)+len(c.TaintedNodes)+len(c.SilentNodes)+len(c.Stranded) == 0 && !needsAttention
 }

@@ -35,20 +35,20 @@ type tunnel struct {
 	client rest.Interface
 }
 
-func (t tunnel) ask(ctx context.Context, agent agentPod, q Query) (*Report, error) {
+func (t tunnel) ask(ctx context.Context, agent agentPod, route Route, timeout time.Duration) (*Report, error) {
 	if agent.unusable != nil {
 		return nil, agent.unusable
 	}
-	ctx, cancel := context.WithTimeout(ctx, q.Timeout)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	report, err := t.get(ctx, agent, q.Route)
+	report, err := t.send(ctx, agent, route)
 	if deadline, _ := ctx.Deadline(); err != nil && !time.Now().Before(deadline) {
-		return nil, fmt.Errorf("its agent has not answered within %v", q.Timeout)
+		return nil, fmt.Errorf("its agent has not answered within %v", timeout)
 	}
 	return report, err
 }
 
-func (t tunnel) get(ctx context.Context, agent agentPod, route Route) (*Report, error) {
+func (t tunnel) send(ctx context.Context, agent agentPod, route Route) (*Report, error) {
 	conn, err := t.open(ctx, agent)
 	if err != nil {
 		return nil, fmt.Errorf("cannot port-forward to its agent: %w", err)
@@ -56,7 +56,7 @@ func (t tunnel) get(ctx context.Context, agent agentPod, route Route) (*Report, 
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	conn.SetReadLimit(maxReport)
-	if err := conn.WriteMessage(gorilla.BinaryMessage, fmt.Appendf([]byte{dataChannel}, "GET %s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n", route)); err != nil {
+	if err := conn.WriteMessage(gorilla.BinaryMessage, fmt.Appendf([]byte{dataChannel}, "%s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n", route)); err != nil {
 		return nil, fmt.Errorf("cannot send to its agent: %w", err)
 	}
 	response, err := http.ReadResponse(bufio.NewReader(&dataReader{conn: conn}), nil)
@@ -79,7 +79,7 @@ func (t tunnel) open(ctx context.Context, agent agentPod) (*gorilla.Conn, error)
 	if err != nil {
 		return nil, err
 	}
-	url := t.client.Get().Namespace(agent.namespace).Resource("pods").Name(agent.name).SubResource("portforward").Param("ports", agent.port).URL()
+	url := t.client.Get().Namespace(agent.Namespace).Resource("pods").Name(agent.name).SubResource("portforward").Param("ports", agent.port).URL()
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url.String(), nil)
 	if err != nil {
 		return nil, err

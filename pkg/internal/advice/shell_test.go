@@ -1,4 +1,4 @@
-package report
+package advice
 
 import (
 	"strconv"
@@ -6,17 +6,22 @@ import (
 	"testing"
 )
 
-func FuzzShellQuote(f *testing.F) {
+func FuzzWord(f *testing.F) {
 	f.Add("/var/lib/kubelet/plain")
+	f.Add("pod-0")
+	f.Add(`a\.b=0s`)
 	f.Add("/a b/$(reboot)/`x`/\"!")
 	f.Add("/it's/\\n\n\x1b[2J\xff7")
 	f.Fuzz(func(t *testing.T, path string) {
-		quoted := shellQuote(path)
+		quoted := word(path)
 		if strings.ContainsFunc(quoted, func(r rune) bool { return r < ' ' || r > '~' }) {
 			t.Fatalf("%q is not plain text", quoted)
 		}
-		word, escapes := strings.CutPrefix(quoted, "$")
-		got := word[1 : len(word)-1]
+		if quoted == path && !strings.ContainsAny(path, " \t\"'`$&|;<>()*?[]{}~#!\\") && !strings.HasPrefix(path, "-") {
+			return
+		}
+		enclosed, escapes := strings.CutPrefix(quoted, "$")
+		got := enclosed[1 : len(enclosed)-1]
 		if strings.Contains(got, "'") {
 			t.Fatalf("%s ends its quotes early", quoted)
 		}

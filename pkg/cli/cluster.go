@@ -16,6 +16,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/client-go/util/connrotation"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 )
@@ -60,6 +61,8 @@ func (f *kubectlFlags) register(set *pflag.FlagSet, agentNamespace *string) {
 	set.StringVar(&f.context, "context", "", "the kubeconfig's context to use")
 	set.StringVar(agentNamespace, "agent-namespace", "", `where the agents run; by default "fusewatch", or else the one namespace that has any`)
 }
+
+func (f *kubectlFlags) aim(text string) string { return advice.Aim(text, f.kubeconfig, f.context) }
 
 func checkNamespaces(ofPods, ofAgents string) error {
 	for flag, name := range map[string]string{"--namespace": ofPods, "--agent-namespace": ofAgents} {

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/apimachinery/pkg/util/validation"
 
+	"github.com/fusewatch/fusewatch/pkg/internal/advice"
 	"github.com/fusewatch/fusewatch/pkg/internal/drill"
 )
 
@@ -89,7 +90,7 @@ func (c *drillCommand) run(cmd *cobra.Command) error {
 	defer api.close()
 	// A terminal that closes, or a pipe that Ctrl-C has closed, must not cut the clean-up short.
 	signal.Ignore(syscall.SIGPIPE, syscall.SIGHUP)
-	progress := drillProgress{cmd.OutOrStdout()}
+	progress := drillProgress{cmd.OutOrStdout(), c.kubectlFlags}
 	if c.output == "json" {
 		progress.out = cmd.ErrOrStderr()
 	}
@@ -101,7 +102,7 @@ func (c *drillCommand) run(cmd *cobra.Command) error {
 	}
 	switch {
 	case result.Error != "":
-		return errors.New(result.Error)
+		return errors.New(c.aim(result.Error))
 	case len(result.Left) > 0:
 		return errors.New("the drill could not remove all that it has created")
 	case !result.Passed:
@@ -111,7 +112,17 @@ func (c *drillCommand) run(cmd *cobra.Command) error {
 	}
 }
 
-type drillProgress struct{ out io.Writer }
+type drillProgress struct {
+	out io.Writer
+	kubectlFlags
+}
+
+func (p drillProgress) advise(heading string, steps []advice.Step) {
+	for _, step := range steps {
+		step.Command = p.aim(step.Command)
+		printCommands(p.out, heading+step.Do+".", step)
+	}
+}
 
 func (p drillProgress) Note(text string) { fmt.Fprintln(p.out, printable(text)) }
 
@@ -128,16 +139,12 @@ func (p drillProgress) Ended(round drill.Round) {
 	default:
 		p.Note(fmt.Sprintf("Healed in %.2f s: %s.", round.Seconds, inWords(round.Remedy)))
 	}
-	for _, step := range round.NextSteps {
-		printCommands(p.out, "What would help: "+step.Do+".", step)
-	}
+	p.advise("What would help: ", round.NextSteps)
 	p.Note("")
 }
 
 func (p drillProgress) conclude(result *drill.Result) {
-	for _, step := range result.Advice {
-		printCommands(p.out, "What would do better: "+step.Do+".", step)
-	}
+	p.advise("What would do better: ", result.Advice)
 	for _, left := range result.Left {
 		p.Note(fmt.Sprintf("Left in namespace %s: %s", result.Namespace, left))
 	}

@@ -26,7 +26,7 @@ func (q inquiries) whatIf(ctx context.Context, _ url.Values) (*status.Report, er
 	}
 	node := whatif.Node{Name: q.node, Client: q.client, Search: q.office.dir.Search, CannotSwap: hostmount.CanSwap()}
 	node.Now, node.Config, node.Pods = time.Now(), q.config.Current(), q.pods
-	node.Snapshot, node.Keeper = q.detector.Inspect(ctx)
+	node.Snapshot, node.Keepers = q.detector.Inspect(ctx)
 	forecasts, err := node.Forecasts(ctx)
 	if err != nil {
 		return nil, err
@@ -68,7 +68,7 @@ func (q inquiries) workloadOf(f whatif.Forecast, profiles profile.Table) status.
 	controller, first, verdict := f.Pod.Controller(), f.Faults[0], f.OwnVerdict()
 	w := status.Workload{
 		Namespace: f.Pod.Namespace, Kind: controller.Kind, Name: controller.Name, Explanation: verdict.String(),
-		Pods: []status.Member{{Name: f.Pod.Name, UID: f.Pod.UID, Node: q.node, Volume: first.Name}},
+		Pods: []status.Member{{Name: f.Pod.Name, UID: f.Pod.UID, Node: q.node, Volume: first.Name, Daemon: q.reporter.Advisor.NameDaemon(first.Daemon)}},
 		Outlook: status.Outlook{
 			Driver: driverOrHost(first.Volume.Driver), Remedy: f.Remedy(), IfRepairFails: f.Otherwise, Reason: verdict.Reason,
 			AlreadyBroken: f.AlreadyBroken, NeedsAttention: f.AlreadyBroken || f.Verdict.NeedsPerson() || f.FallsShort(),

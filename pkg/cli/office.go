@@ -77,7 +77,7 @@ func (o *office) hold(ctx context.Context, healer *heal.Healer, holder *hold.Hol
 		log.Error("the guard cannot run, so a container may write to the node's disk in place of a FUSE volume", "error", err)
 	}
 	if <-ctx.Done(); !healer.HasSuccessor() {
-		reporter.Leaves(o.leftBehind())
+		reporter.Leaves(ctx, o.leftBehind())
 	}
 	return nil
 }

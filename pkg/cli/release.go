@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -37,9 +36,10 @@ agents' DaemonSet, and prints what they leave on their nodes. The chart runs it 
 			defer cancel()
 			var stopErr error
 			if daemonSet != "" {
-				var left []uninstall.Left
-				if left, stopErr = uninstall.StopAgents(ctx, api.client, fleet); stopErr == nil {
-					printLeft(cmd.OutOrStdout(), left)
+				var lines []string
+				lines, stopErr = uninstall.StopAgents(ctx, api.client, fleet)
+				for _, line := range lines {
+					fmt.Fprintln(cmd.OutOrStdout(), printable(line))
 				}
 			}
 			released, err := hold.ReleaseAll(ctx, api.client)
@@ -55,16 +55,4 @@ agents' DaemonSet, and prints what they leave on their nodes. The chart runs it 
 	registerKubeconfig(cmd.Flags(), &kubeconfig)
 	cmd.Flags().StringVar(&daemonSet, "stop", "", "the agents' DaemonSet, as NAMESPACE/NAME")
 	return cmd
-}
-
-func printLeft(out io.Writer, all []uninstall.Left) {
-	if len(all) == 0 {
-		fmt.Fprintln(out, "No agent has reported a plug, a seal or files that were set aside.")
-	}
-	for _, left := range all {
-		fmt.Fprintf(out, "Left on node %s:\n", printable(left.Node))
-		for _, item := range left.Items {
-			fmt.Fprintln(out, "  "+printable(item))
-		}
-	}
 }

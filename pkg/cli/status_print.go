@@ -30,7 +30,7 @@ func (c *statusCommand) print(out io.Writer, result *status.Cluster) error {
 	default:
 		c.printPods(&text, result.Pods)
 	}
-	c.printNodes(&text, taintRows(result))
+	c.printNodes(&text, c.taintRows(result))
 	c.printNodes(&text, silenceRows(result))
 	c.printNodes(&text, strandedRows(result))
 	fmt.Fprintln(&text, c.summary(result))
@@ -78,6 +78,7 @@ func (c *statusCommand) withWide(row []string, more ...string) []string {
 func (c *statusCommand) nextSteps(steps []advice.Step, commands *footnotes) string {
 	var texts []string
 	for _, step := range steps {
+		step.Command = c.aim(step.Command)
 		if texts = append(texts, step.Do+commands.add(step)); c.output != "wide" {
 			break
 		}
@@ -133,12 +134,12 @@ func printSection(out io.Writer, rows [][]string) {
 	}
 }
 
-func taintRows(result *status.Cluster) [][]string {
+func (c *statusCommand) taintRows(result *status.Cluster) [][]string {
 	rows := [][]string{{"TAINTED NODE", "DEADLINE"}}
 	for _, node := range result.TaintedNodes {
 		deadline := "in " + duration.HumanDuration(time.Until(node.Deadline))
 		if time.Now().After(node.Deadline) {
-			deadline = fmt.Sprintf("passed, or none; if the taint stays, run: kubectl taint node %s %s-", node.Name, policy.Taint)
+			deadline = c.aim(fmt.Sprintf("passed, or none; if the taint stays, run: kubectl taint node %s %s-", node.Name, policy.Taint))
 		}
 		rows = append(rows, []string{node.Name, deadline})
 	}

@@ -1,6 +1,3 @@
-// Command bench measures the agent beside the floor of each measurement, and prints a table.
-//
-//	bench [-kills N] [-plot FILE] PART...
 package main
 
 import (

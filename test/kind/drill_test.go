@@ -117,7 +117,10 @@ func drillOnASharedConnection(t *testing.T, s *rig.Scene) {
 	}
 	wantUndisturbed(s, pod, folder+"/sub")
 	wantNoDrillLeft(s, folder+"/sub")
+
+	t.Log("nor may it break the driver for the pods that come next")
 	remove(other)
+	contains(t, drill(s, "--claim", s.Volume(driver)).Error, "a mount of the driver's own")
 }
 
 func wantUndisturbed(s *rig.Scene, pod rig.PodHistory, volume string) {

@@ -3,6 +3,7 @@
 package kind
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"syscall"
@@ -52,10 +53,17 @@ func awaitCause(s *rig.Scene, cause string) (found rig.Incident) {
 	return found
 }
 
+func awaitDaemonFound(s *rig.Scene, user rig.PodHistory, daemonsPod string) {
+	s.T.Helper()
+	rig.Eventually(s.T, "the agent to find the daemon", func() bool {
+		return strings.Contains(fmt.Sprint(s.Status(s.T, "--what-if", "--node", s.Node).Outlook(user.Name).Pods), "/"+daemonsPod)
+	})
+}
+
 func daemonsPodRolled(t *testing.T, s *rig.Scene) {
 	volume := s.Volume(rig.Direct, "daemon", "service")
-	s.Deployment(1, rig.UsingClaim(volume)).AwaitWorking(nil, volume)
 	old := s.PodOn(t, s.Node, "app="+rig.Mounter)
+	awaitDaemonFound(s, s.Deployment(1, rig.UsingClaim(volume)).AwaitWorking(nil, volume)[0], old.Name)
 	replaceMounter(s)
 	contains(t, awaitCause(s, "pod-deleted").Why, old.Name)
 }
@@ -66,6 +74,7 @@ func daemonOutOfMemory(t *testing.T, s *rig.Scene) {
 		p.Spec.InitContainers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceMemory: resource.MustParse("64Mi")}
 	})
 	pod := w.AwaitWorking(nil, volume)[0]
+	awaitDaemonFound(s, pod, pod.Name)
 	s.Touch(volume+"/.fault", "grow")
 	s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodSpared")
 	s.Touch(volume+"/.fault", "")

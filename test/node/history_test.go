@@ -5,6 +5,7 @@ package node
 import (
 	"fmt"
 	"net/http"
+	"strings"
 	"testing"
 	"time"
 
@@ -62,6 +63,7 @@ func TestTheHistoryHasALineForEachIncidentAndOutlastsTheAgent(t *testing.T) {
 func (s *scene) servedFrom(daemonsPod, user *corev1.Pod) *rig.Process {
 	s.t.Helper()
 	s.MarkContainer(daemonsPod, rig.Running)
+	rig.Write(s.t, s.Dir+"/pods/"+string(daemonsPod.UID)+"/etc-hosts", "")
 	path := s.VolumePath(user, rig.Direct, user.Name)
 	rig.Mountpoint(s.t, path)
 	daemon := rig.Start(s.t, "sh", "-ec", rig.JoinPod(daemonsPod)+`exec fixture fs -source "$1" "$2"`, "sh", rig.TempDir(s.t), path)
@@ -97,8 +99,9 @@ func TestACauseIsFoundWithoutEBPF(t *testing.T) {
 			daemonsPod, user := s.Pod(daemonSet), s.Pod()
 			daemon := s.servedFrom(daemonsPod, user)
 			m := s.startIn(rig.NewFleet(t, api, 1), "--triggers=fanotify")
-			m.agent.AwaitConnections(1, "healthy")
-			m.agent.AwaitRest()
+			rig.Eventually(t, "the agent to find the daemon", func() bool {
+				return strings.Contains(fmt.Sprint(m.status("--what-if").Outlook(user.Name).Pods), daemonsPod.Name)
+			})
 			end(s, daemonsPod, daemon)
 			var first rig.Incident
 			rig.Eventually(t, "the cause", func() bool {
@@ -123,6 +126,8 @@ func TestAHungDaemonsProcessAndPodAreNamed(t *testing.T) {
 	m.agent.AwaitConnections(2, "healthy")
 	daemon.Pause()
 	defer daemon.Kill()
-	s.warned(user.UID, "FuseMountUnhealthy", fmt.Sprint("PID ", daemon.PID), daemonsPod.Name)
-	contains(t, m.status().Pod(user.Name).Daemon, fmt.Sprint("PID ", daemon.PID), s.Namespace+"/"+daemonsPod.Name)
+	s.warned(user.UID, "FuseMountUnhealthy")
+	rig.Eventually(t, "the daemon's name", func() bool { return m.status().Pod(user.Name).Daemon != "" })
+	table, _, _ := rig.StatusText(t, api.Kubeconfig, m.flags...)
+	contains(t, table, fmt.Sprint("PID ", daemon.PID), s.Namespace+"/"+daemonsPod.Name, "kubectl --kubeconfig='"+api.Kubeconfig+"' -n "+s.Namespace+" logs ")
 }

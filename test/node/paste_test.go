@@ -94,13 +94,13 @@ func (o *operator) take(pod *corev1.Pod, reason, text string) string {
 
 func (o *operator) wantPacked(pod *corev1.Pod, name string) {
 	o.t.Helper()
-	contains(o.t, rig.Run(o.t, "tar", "-tzf", o.folder+"/"+pod.Name+".tar.gz"), name)
+	contains(o.t, api.Paste(o.t, o.folder, "tar -tzf "+pod.Name+"-*.tar.gz"), name)
 }
 
 // wantEachCommandPasted compares with the manual, which is generated from the agent's table.
 func wantEachCommandPasted(t *testing.T, pasted []string) {
 	t.Helper()
-	templates := regexp.MustCompile("`((?:kubectl|helm|fusewatch status|tar|umount|mount|kill) [^`]+)`").FindAllStringSubmatch(rig.Read(t, rig.Source("docs/reasons.md")), -1)
+	templates := regexp.MustCompile("`((?:kubectl|helm|fusewatch status|umount|mount|grep|\\(set) [^`]+)`").FindAllStringSubmatch(rig.Read(t, rig.Source("docs/reasons.md")), -1)
 	for _, template := range templates {
 		pattern := regexp.MustCompile("^" + regexp.MustCompile(`<[a-z-]+>`).ReplaceAllString(regexp.QuoteMeta(template[1]), ".+") + "$")
 		// Reading a log takes a kubelet, so the kind tier pastes that command.

@@ -216,9 +216,9 @@ func TestNoEventAdvisesDeletingAPodThatHasFiles(t *testing.T) {
 	s.start(neverScan, s.noRepair()).AwaitConnections(1, "healthy")
 	v.Kill()
 	for _, user := range []*rig.User{holder, owned, bare} {
-		told := s.AwaitEvent(t, s.Namespace, user.UID, "FusePodSpared", holder.Name, "Next step").Message
+		told := s.AwaitEvent(t, s.Namespace, user.UID, "FusePodSpared", "Next step").Message
 		if user != bare {
-			contains(t, told, "save its emptyDirs")
+			contains(t, told, "save its emptyDirs", holder.Name+"-")
 		}
 		if strings.Contains(told, "delete every pod") {
 			t.Errorf("pod %s is told: %s", user.Name, told)

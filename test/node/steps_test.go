@@ -77,20 +77,25 @@ func saveLocalData(o *operator) {
 	daemon := o.Serve(pod)
 	o.install(unrepairable)
 	daemon.Kill()
-	o.takeFirst(pod, "LocalData")
+	step := o.steps(pod, "LocalData")[0]
+	o.paste(step)
 	o.AwaitDeleted(pod)
+	rig.Check(o.t, os.RemoveAll(o.Dir+rig.EmptyDirPath(pod)))
+	api.Paste(o.t, o.folder, "! "+step.OnNode) // a second paste must leave the archive alone
 	o.wantPacked(pod, "precious")
 }
 
 func saveManifest(o *operator) {
-	pod := o.Pod(rig.Unowned)
+	pod := o.Pod(rig.Unowned, scratch)
+	rig.Write(o.t, o.Dir+rig.EmptyDirPath(pod)+"/precious", "")
 	daemon := o.Serve(pod)
 	o.install(unrepairable)
 	daemon.Kill()
 	o.takeFirst(pod, "NoOwner")
 	o.AwaitDeleted(pod)
 	o.finish(pod, daemon.Path)
-	o.Kubectl(o.t, "create", "-f", o.folder+"/"+pod.Name+".yaml")
+	o.wantPacked(pod, "precious")
+	api.Paste(o.t, o.folder, "kubectl create -f "+pod.Name+"-*.yaml")
 	if again := rig.Get[corev1.Pod](o.t, api, rig.PathOf(pod)); again.Annotations["fusewatch.io/action"] != "" {
 		o.t.Error("the new pod would be deleted at its first fault")
 	}
@@ -269,5 +274,5 @@ func readHistory(o *operator) {
 			o.finish(pod, daemon.Path)
 		}
 	}
-	contains(o.t, o.takeFirst(pod, "BackingOff"), pod.Name, "replaced")
+	contains(o.t, o.takeFirst(pod, "BackingOff"), "3: replaced", "1: still broken (BackingOff)")
 }

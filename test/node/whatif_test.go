@@ -27,10 +27,7 @@ func TestWhatIfGivesEachPodTheRemedyThatItThenGets(t *testing.T) {
 	v := s.StartVolume(false)
 	_, ofDeployment := s.ofADeployment()
 	plain, expendable := []*rig.User{v.User(ofDeployment), v.User(ofDeployment)}, s.withFile(v.User(scratch, rig.Annotated("delete")))
-	keeping, holding, notebook := s.withFile(v.User(scratch)), s.withFile(v.User(scratch)), v.User(rig.Unowned)
-	for _, user := range []*rig.User{holding, notebook} {
-		s.Enter(user.Pod, user.Container, "cd /data; echo ready; exec /busybox sleep 9999")
-	}
+	keeping, holding, notebook := s.withFile(v.User(scratch)), s.startKeeper(v), s.startKeeper(v, rig.Unowned)
 	m := s.startIn(rig.NewFleet(t, api, 1))
 	m.agent.AwaitConnections(6, "healthy")
 

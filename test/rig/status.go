@@ -40,7 +40,7 @@ type Outlook struct {
 	Kind, Name, Remedy, Loses, IfRepairFails, Reason, Explanation string
 	AlreadyBroken, NeedsAttention                                 bool
 	NextSteps                                                     []Step
-	Pods                                                          []struct{ Name string }
+	Pods                                                          []struct{ Name, Daemon string }
 }
 
 // Incident is a row of --history.
@@ -63,8 +63,10 @@ func (s *Status) Pod(name string) StatusPod {
 // Outlook returns the first row of --what-if that has a pod, which is zero if there is none.
 func (s *Status) Outlook(name string) Outlook {
 	for _, w := range s.Workloads {
-		if slices.Contains(w.Pods, struct{ Name string }{name}) {
-			return w
+		for _, pod := range w.Pods {
+			if pod.Name == name {
+				return w
+			}
 		}
 	}
 	return Outlook{}

@@ -29,10 +29,28 @@ metadata:
   {{- include "fusewatch.hook" $hook | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, patch]}
-  {{- if eq $job "stop" }}
+{{- if eq $job "stop" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  {{- include "fusewatch.hook" $hook | nindent 2 }}
+rules:
   - {apiGroups: [""], resources: [pods, events], verbs: [list]}
   - {apiGroups: [apps], resources: [daemonsets], resourceNames: [{{ $agents }}], verbs: [delete]}
-  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace }}
+  {{- include "fusewatch.hook" $hook | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ .Release.Namespace }}}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

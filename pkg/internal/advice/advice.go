@@ -65,9 +65,12 @@ func (a *Advisor) Prevention(c policy.Case) []Step {
 			return []policy.Step{policy.KeepThePod}
 		case m.Prevention != "":
 			return []policy.Step{{Do: m.Prevention}}
-		default:
-			return m.Steps
 		}
+		// Only a setting may be pasted for a pod that works: the other commands would delete it.
+		if settings := slices.DeleteFunc(slices.Clone(m.Steps), func(step policy.Step) bool { return !strings.HasPrefix(step.Command, policy.HelmUpgrade) }); len(settings) > 0 {
+			return settings
+		}
+		return []policy.Step{{Do: "after a death, " + m.Steps[0].Do}}
 	})
 }
 
@@ -90,19 +93,19 @@ func (a *Advisor) steps(s Subject, choose func(policy.Meaning) []policy.Step) []
 	return steps
 }
 
-// namedObstacles is how many pods in the way a step names. Its commands are for all of them.
+// namedObstacles is how many pods in the way one step is for.
 const namedObstacles = 2
 
 func (a *Advisor) forObstacles(s Subject, choose func(policy.Meaning) []policy.Step) Step {
 	var texts, onNode, commands []string
-	for _, o := range s.InTheWay {
+	for _, o := range s.InTheWay[:min(len(s.InTheWay), namedObstacles)] {
 		obstacle := Subject{Case: policy.Case{Pod: o.Pod, Faults: s.Faults, Stagings: s.Stagings, Verdict: o.Why}}
 		first := a.steps(obstacle, choose)[0]
 		texts = append(texts, fmt.Sprintf("for %s, %s", o.Pod, first.Do))
 		onNode, commands = addOnce(onNode, first.OnNode), addOnce(commands, first.Command)
 	}
-	if more := len(texts) - namedObstacles; more > 0 {
-		texts = append(texts[:namedObstacles], fmt.Sprintf("and so for %d more pods that are in the way", more))
+	if more := len(s.InTheWay) - namedObstacles; more > 0 {
+		texts = append(texts, fmt.Sprintf("then see to the %d more in the way", more))
 	}
 	return a.step(strings.Join(texts, "; "), strings.Join(onNode, " && "), strings.Join(commands, " && "))
 }

@@ -2,13 +2,18 @@ package advice
 
 import (
 	"fmt"
+	"hash/crc32"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/fusewatch/fusewatch/pkg/internal/policy"
 )
 
 // Fetch is the command that packs a directory which was set aside, on its node.
-func Fetch(folder string) string { return "tar -C " + word(folder) + " -czf stranded.tar.gz ." }
+func Fetch(folder string) string {
+	return policy.Pack(word(folder), fmt.Sprintf("stranded-%08x", crc32.ChecksumIEEE([]byte(folder))))
+}
 
 // Unseal is the command that lifts a seal.
 func Unseal(path string) string { return "chattr -i " + word(path) }
@@ -44,4 +49,23 @@ func words(texts []string) string {
 		all = addOnce(all, word(text))
 	}
 	return strings.Join(all, " ")
+}
+
+var clusterCommand = regexp.MustCompile(`(^|&& |; |run: )(kubectl|helm|fusewatch status) `)
+
+// Aim points the commands in a text at the cluster that their reader has asked about. Either name may be empty.
+func Aim(text, kubeconfig, context string) string {
+	return clusterCommand.ReplaceAllStringFunc(text, func(command string) string {
+		contextFlag := "--context="
+		if strings.HasSuffix(command, "helm ") {
+			contextFlag = "--kube-context="
+		}
+		if kubeconfig != "" {
+			command += "--kubeconfig=" + word(kubeconfig) + " "
+		}
+		if context != "" {
+			command += contextFlag + word(context) + " "
+		}
+		return command
+	})
 }

@@ -34,3 +34,10 @@ func FuzzWord(f *testing.F) {
 		}
 	})
 }
+
+func TestEachCommandOfAStepGoesToTheClusterThatWasAskedAbout(t *testing.T) {
+	got := Aim("(set -C; kubectl get pod helm -o yaml >a) && helm upgrade", "/my config", "staging")
+	if want := "(set -C; kubectl --kubeconfig='/my config' --context=staging get pod helm -o yaml >a) && helm --kubeconfig='/my config' --kube-context=staging upgrade"; got != want {
+		t.Errorf("got %s", got)
+	}
+}

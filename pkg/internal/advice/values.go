@@ -3,6 +3,7 @@ package advice
 import (
 	"cmp"
 	"encoding/json"
+	"fmt"
 	"slices"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
@@ -26,6 +27,8 @@ func (a *Advisor) value(s Subject, name string) string {
 		return word(pod.Namespace)
 	case "pod":
 		return word(pod.Name)
+	case "saved":
+		return word(fmt.Sprintf("%.200s-%.8s", pod.Name, pod.UID))
 
 	case "agents":
 		return word(agents.Namespace)
@@ -42,6 +45,8 @@ func (a *Advisor) value(s Subject, name string) string {
 
 	case "daemon":
 		return cmp.Or(a.NameDaemon(first.Daemon), "on node "+a.Node)
+	case "daemon-name":
+		return word(daemon.Name)
 	case "daemon-pid":
 		return word(daemon.PID)
 	case "daemon-namespace":

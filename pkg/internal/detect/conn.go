@@ -28,7 +28,7 @@ type conn struct {
 	probing            bool
 	release            release
 	daemon             *fault.Daemon
-	daemonSought       bool
+	daemonDue          bool
 
 	end *ending // nil until the kernel has said that it ended the connection
 }

@@ -10,15 +10,15 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
-// seekDaemons finds the process of each new connection. After a death, nothing would show which that was, or in which pod.
+// seekDaemons finds the process of each connection whose state has changed. After a death, nothing would show which that was, or in which pod.
 func (o *owner) seekDaemons() {
 	if o.seekingDaemons || !o.seesContainers {
 		return
 	}
 	sought := map[fault.Device]*conn{}
 	for device, c := range o.records.conns {
-		if !c.daemonSought && c.end == nil && o.records.probeTargets(c) != nil {
-			c.daemonSought, sought[device] = true, c
+		if c.daemonDue && c.end == nil {
+			c.daemonDue, sought[device] = false, c
 		}
 	}
 	if len(sought) == 0 {
@@ -30,10 +30,10 @@ func (o *owner) seekDaemons() {
 		began := time.Now()
 		found := o.helper.FindDaemons(o.ctx, o.opts.KubeletDir, slices.Collect(maps.Keys(sought)))
 		o.post(func() {
-			for device, daemon := range found {
-				// Device numbers are reused at once.
-				if c := sought[device]; c.handle.Status() != probe.Gone {
-					c.daemon, o.unpublished = daemon, true
+			for device, c := range sought {
+				// Device numbers are reused at once, and an ended connection keeps the daemon that it had.
+				if status := c.handle.Status(); status == probe.Up || status != probe.Gone && found[device] != nil {
+					c.daemon, o.unpublished = found[device], true
 				}
 			}
 		})

@@ -3,6 +3,7 @@ package detect
 import (
 	"context"
 	"slices"
+	"sync"
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/kubelet"
@@ -13,8 +14,8 @@ import (
 // These answer a person's questions about connections that are up. They read for themselves, and so take their time.
 
 // Inspect returns the snapshot with what is otherwise read only after a death: the running containers, and the drivers' states.
-// keeper names a pod's process that has a file on a connection now, and has not merely opened that for a moment.
-func (d *Detector) Inspect(ctx context.Context) (_ *fault.Snapshot, keeper func(fault.Device, fault.PodUID) string) {
+// keepers names each pod's process that has a file on a connection now, and has not merely opened that for a moment.
+func (d *Detector) Inspect(ctx context.Context) (_ *fault.Snapshot, keepers func(fault.Device, []fault.PodUID) map[fault.PodUID]string) {
 	snapshot, processes := *d.Snapshot(), d.opts.KubeletDir.ProcessesByPod()
 	snapshot.Containers.Running, snapshot.Drivers = map[fault.PodUID][]string{}, map[string]fault.Driver{}
 	for pod, all := range processes {
@@ -25,12 +26,19 @@ func (d *Detector) Inspect(ctx context.Context) (_ *fault.Snapshot, keeper func(
 	for name := range d.Snapshot().Drivers {
 		snapshot.Drivers[name] = d.tracker.Status(name)
 	}
-	return &snapshot, func(device fault.Device, pod fault.PodUID) string {
-		if d.helper.Keeper(ctx, device, processes[pod]) == "" {
-			return ""
+	return &snapshot, func(device fault.Device, pods []fault.PodUID) map[fault.PodUID]string {
+		found := map[fault.PodUID]string{}
+		for _, pod := range pods {
+			found[pod] = d.helper.Keeper(ctx, device, processes[pod])
 		}
-		wake.Sleep(ctx, keeperPause)
-		return d.helper.Keeper(ctx, device, processes[pod])
+		pause := sync.OnceFunc(func() { wake.Sleep(ctx, keeperPause) })
+		for pod, keeper := range found {
+			if keeper != "" {
+				pause()
+				found[pod] = d.helper.Keeper(ctx, device, processes[pod])
+			}
+		}
+		return found
 	}
 }
 

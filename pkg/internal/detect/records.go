@@ -161,7 +161,6 @@ func (r *records) probed(c *conn, p probed) bool {
 		state = fault.Healthy
 	case p.Outcome == probe.Late:
 		state, p.Detail = fault.Hung, fmt.Sprintf("no answer within %v", p.timeout)
-		c.daemonSought = c.state == fault.Hung // the daemon may have gone, and left its descriptor with another process
 	}
 	if state == c.state {
 		return false
@@ -170,6 +169,7 @@ func (r *records) probed(c *conn, p probed) bool {
 		c.recovered = time.Now()
 	}
 	c.state, c.detail, c.noticed = state, p.Detail, time.Now()
+	c.daemonDue = true // a daemon may have come or gone, while another process keeps its descriptor
 	r.suspectStagings(c)
 	return true
 }

@@ -21,7 +21,7 @@ import (
 
 const (
 	requestTimeout = 15 * time.Second
-	pollPause      = 250 * time.Millisecond
+	pollPause      = 500 * time.Millisecond
 )
 
 // Options says what to try. Either StorageClass or Claim is set.

@@ -123,6 +123,8 @@ func (r *round) follow(ctx context.Context) error {
 		}
 		// The drill's own pod is about to go, and so is its mount.
 		r.NextSteps = slices.DeleteFunc(finding.NextSteps, func(step advice.Step) bool { return step.OnNode != "" || strings.Contains(step.Command, finding.Name) })
+	case r.Healed && r.Remedy == "" && now.pod.UID != r.first.pod.UID:
+		r.Healed, r.Problem = false, "the pod was replaced, but not by the agent"
 	case !r.Healed:
 		r.Problem = "no pod has a working mount: " + err.Error() + r.whyNotWorking(ctx, now)
 	}

@@ -60,7 +60,7 @@ func volumeName(f fault.Fault) string { return cmp.Or(f.HostPoint, f.Name) }
 // episodeFor joins deaths that come together, as when a plugin takes each pod's daemon along. A plug is no new death.
 func (t *Tracker) episodeFor(pod *policy.Pod, f fault.Fault) *episode {
 	for _, e := range slices.Backward(t.history) {
-		if e.Driver != f.Volume.Driver || e.Volume != volumeName(f) {
+		if e.Driver != f.Volume.Driver || e.Volume != volumeName(f) || len(e.Pods) >= maxPastPods {
 			continue
 		}
 		has := slices.ContainsFunc(e.Pods, func(past journal.PastPod) bool { return past.Key == pod.Key })

@@ -17,7 +17,9 @@ func (in *incident) isStuck() bool {
 }
 
 func (in *incident) asStuck(s *Scene) advice.Subject {
-	stuck := policy.Case{Pod: in.Pod, Faults: in.Faults, Verdict: policy.Verdict{Action: policy.Ignore, Reason: policy.StuckTerminating}}
+	// A hang counts only while it lasts: its next step names a process.
+	lost := slices.DeleteFunc(slices.Clone(in.Faults), func(f fault.Fault) bool { return !f.State.Lost() })
+	stuck := policy.Case{Pod: in.Pod, Faults: lost, Verdict: policy.Verdict{Action: policy.Ignore, Reason: policy.StuckTerminating}}
 	if c := s.Plan.Cases[in.Pod.Key]; c != nil && !c.Faults[0].State.Lost() {
 		stuck.Faults = c.Faults
 	}

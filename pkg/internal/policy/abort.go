@@ -66,7 +66,7 @@ func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
 		return refuse("it is the host's own mount, and no driver would start another daemon")
 	case conn.HoldersRead.Before(conn.Noticed):
 		return notYet
-	case !p.driverRenews(conn):
+	case !p.driverRenews(conn, conn.Holders):
 		return refuse("its driver shares it among pods, and is not known to start another daemon")
 	}
 	for _, use := range conn.Uses {
@@ -117,13 +117,13 @@ func (p *planner) judgeAbort(conn *fault.Connection, users []*Case) Verdict {
 }
 
 // driverRenews reports whether replacing a connection's pods gets them another daemon. A driver that mounts once, when it starts, would hand them the aborted one.
-func (p *planner) driverRenews(conn *fault.Connection) bool {
-	if driver := p.Config.DriverSettings.Of(conn.Driver()); len(conn.Staged) > 0 || driver.KeepsMount() || driver.Wait > 0 {
+func (s Situation) driverRenews(conn *fault.Connection, holders []fault.PodUID) bool {
+	if driver := s.Config.DriverSettings.Of(conn.Driver()); len(conn.Staged) > 0 || driver.KeepsMount() || driver.Wait > 0 {
 		return true
 	}
 	isDriver := func(key fault.PodUID) bool {
-		pod := p.Pods.Get(key)
+		pod := s.Pods.Get(key)
 		return pod != nil && pod.Mounter
 	}
-	return len(conn.HostMounts) == 0 && !conn.ServesSeveralPods() && !slices.ContainsFunc(conn.Holders, isDriver)
+	return len(conn.HostMounts) == 0 && !conn.ServesSeveralPods() && !slices.ContainsFunc(holders, isDriver)
 }

@@ -36,7 +36,7 @@ func (s Situation) DrillTarget(pod *Pod) (*fault.Connection, error) {
 	return nil, fmt.Errorf("the pod has no CSI volume on a FUSE connection that answers")
 }
 
-// CheckDrill refuses a drill that could reach any other pod: through its connection, or through a restage of its volume.
+// CheckDrill refuses a drill that could reach any other pod: through its connection, its daemon or its driver, or through a restage of its volume.
 func (s Situation) CheckDrill(pod *Pod, conn *fault.Connection, users fault.Users) error {
 	volume := conn.Uses[slices.IndexFunc(conn.Uses, func(use fault.Use) bool { return use.Pod == pod.Key })].Volume
 	// The daemon's own pod has the mount too, unless it is given that as a volume.
@@ -45,8 +45,10 @@ func (s Situation) CheckDrill(pod *Pod, conn *fault.Connection, users fault.User
 		return other != nil && len(other.Claims()) == 0 && (other.Mounter || conn.Daemon != nil && conn.Daemon.Pod == key)
 	})
 	for _, other := range s.Snapshot.Connections {
+		// A daemon may end when any of its connections does.
+		sameDaemon := other.Daemon != nil && conn.Daemon != nil && other.Daemon.PID == conn.Daemon.PID
 		for _, use := range other.Uses {
-			if other.ID == conn.ID || use.Volume == volume {
+			if other.ID == conn.ID || sameDaemon || use.Volume == volume {
 				others = append(others, use.Pod)
 			}
 		}
@@ -58,13 +60,16 @@ func (s Situation) CheckDrill(pod *Pod, conn *fault.Connection, users fault.User
 	}
 	for _, key := range others {
 		if other := s.Pods.Get(key); other == nil {
-			return fmt.Errorf("the pod with the UID %.40q has the same connection or volume", key)
+			return fmt.Errorf("the pod with the UID %.40q has the same connection, daemon or volume", key)
 		} else if key != pod.Key {
-			return fmt.Errorf("pod %s has the same connection or volume", other)
+			return fmt.Errorf("pod %s has the same connection, daemon or volume", other)
 		}
 	}
 	if slices.ContainsFunc(users.Volumes, func(other fault.Volume) bool { return other != volume }) {
 		return fmt.Errorf("the connection serves another volume too")
+	}
+	if !s.driverRenews(conn, users.Pods) {
+		return fmt.Errorf("the volume is bound from a mount of the driver's own, which its next pods may get too; if the driver starts a daemon for each volume, set its holdUntil")
 	}
 	return nil
 }

@@ -45,27 +45,28 @@ var meanings = map[Reason]Meaning{
 	// The pod may not be replaced.
 	LocalData: {
 		Means: "it has local data, which would go with it", Person: true,
-		Steps:      []Step{saveAndReplace, replace},
+		Steps:      saveAndReplace,
 		Prevention: "if its local data may be lost, " + annotateDelete,
 	},
 	NoOwner: {
 		Means: "it has no owner, so it would not come back", Person: true,
-		Steps: []Step{{
-			Do:      "save its manifest and have it deleted, with its local data; create it again once the node is untainted",
-			Command: kubectl + "get pod <pod> -o yaml ><pod>.yaml && " + annotatePod + AnnotationDelete,
-		}},
+		Steps: []Step{
+			copyEphemeral,
+			{Do: "save its emptyDirs and its manifest, and have it deleted; create it again once the node is untainted", OnNode: packEmptyDirs, Command: saveManifest},
+			{Do: "save its manifest only, and have it deleted; create it again once the node is untainted", Command: saveManifest},
+		},
 		Prevention: "run it under a Deployment or a StatefulSet",
 	},
 	OwnerKind: {
 		Means: "its owner's kind is not listed in ownerKinds, so it might not come back", Person: true,
-		Steps: []Step{{
+		Steps: append([]Step{{
 			Do:      "if its owner replaces a deleted pod, add that kind to config.ownerKinds",
 			Command: HelmUpgrade + "--set-json config.ownerKinds=<owner-kinds>",
-		}, saveAndReplace, replace},
+		}}, saveAndReplace...),
 	},
 	JobWouldFail: {
 		Means: "its Job has no podFailurePolicy that ignores disruptions, so deleting would count as a failure", Person: true,
-		Steps:      []Step{saveAndReplace, replace},
+		Steps:      saveAndReplace,
 		Prevention: "give its Job a podFailurePolicy that ignores DisruptionTarget",
 	},
 	StaticPod: {
@@ -75,11 +76,11 @@ var meanings = map[Reason]Meaning{
 	},
 	RepairOnly: {
 		Means: "it is annotated " + Annotation + ": " + AnnotationRepair, Person: true,
-		Steps: []Step{saveAndReplace, replace}, Prevention: annotateDelete,
+		Steps: saveAndReplace, Prevention: annotateDelete,
 	},
 	Protected: {
 		Means: "an autoscaler's annotation protects it from disruption", Person: true,
-		Steps: []Step{saveAndReplace, replace}, Prevention: annotateDelete,
+		Steps: saveAndReplace, Prevention: annotateDelete,
 	},
 	StaleProcess: {
 		Means: "the volume works again, apart from what a process has kept of the dead mount",
@@ -97,8 +98,8 @@ var meanings = map[Reason]Meaning{
 	PlainDirectory: {
 		Means: "what it has written is on the node's disk and would be lost with it, so copy that out before deleting any user of the volume", Person: true,
 		Steps: []Step{
-			{Do: "save what it has written, and restage the volume by hand", OnNode: "tar -C <directory> -czf <pod>.tar.gz .", If: isStaged},
-			{Do: "save what it has written, and delete it", OnNode: "tar -C <directory> -czf <pod>.tar.gz .", Command: deletePod, If: func(c Case) bool { return !isStaged(c) }},
+			{Do: "save what it has written, and restage the volume by hand", OnNode: Pack("<directory>", "<saved>"), If: isStaged},
+			{Do: "save what it has written, and delete it", OnNode: Pack("<directory>", "<saved>"), Command: deletePod, If: func(c Case) bool { return !isStaged(c) }},
 		},
 	},
 	UnknownVolume: {

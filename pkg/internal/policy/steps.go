@@ -26,6 +26,11 @@ const (
 	annotateDelete = "annotate its template " + Annotation + "=" + AnnotationDelete
 )
 
+// Pack is the command that archives a directory. It overwrites nothing, since a second try may find the directory gone.
+func Pack(directory, name string) string {
+	return "(set -C; tar -C " + directory + " --one-file-system -cz . >" + name + ".tar.gz)"
+}
+
 // RepairSteps come before any reason's own, since a repair in place loses least.
 var RepairSteps = []Step{
 	{
@@ -49,12 +54,18 @@ var UnblockByHand = Step{Do: "unmount the dead mount that keeps its container fr
 var KeepThePod = Step{Do: "annotate its template " + Annotation + "=" + AnnotationRepair + " to keep the pod, or =" + AnnotationDelete + " to accept that"}
 
 var (
-	saveAndReplace = Step{Do: "save its emptyDirs, and have it replaced", OnNode: "tar -C <empty-dirs> --one-file-system -czf <pod>.tar.gz .", Command: annotatePod + AnnotationDelete}
-	replace        = Step{Do: "have it replaced, which loses its memory and its local data", Command: annotatePod + AnnotationDelete}
-	allowRepair    = Step{Do: "let the agent repair it in place", Command: annotatePod + AnnotationRepair}
-	readHistory    = Step{Do: "find out why the daemon keeps dying; the agent tries again", Command: "fusewatch status --history --agent-namespace <agents> --node <node>"}
-	describePod    = kubectl + "describe pod <pod>"
-	listPods       = "kubectl get pods -A --field-selector spec.nodeName=<node>"
+	packEmptyDirs  = Pack("<empty-dirs>", "<saved>")
+	saveManifest   = "(set -C; " + kubectl + "get pod <pod> -o yaml ><saved>.yaml) && " + annotatePod + AnnotationDelete
+	copyEphemeral  = Step{Do: "copy out what it needs of its generic ephemeral volume, before any other step", If: hasEphemeral}
+	saveAndReplace = []Step{
+		copyEphemeral,
+		{Do: "save its emptyDirs, and have it replaced", OnNode: packEmptyDirs, Command: annotatePod + AnnotationDelete},
+		{Do: "have it replaced, which loses its memory and its local data", Command: annotatePod + AnnotationDelete},
+	}
+	allowRepair = Step{Do: "let the agent repair it in place", Command: annotatePod + AnnotationRepair}
+	readHistory = Step{Do: "find out why the daemon keeps dying; the agent tries again", Command: "fusewatch status --history --agent-namespace <agents> --node <node>"}
+	describePod = kubectl + "describe pod <pod>"
+	listPods    = "kubectl get pods -A --field-selector spec.nodeName=<node>"
 
 	replaceDriver = Step{Do: "delete the driver's pod, which ends any other daemon in it", Command: "kubectl -n <driver-namespace> delete pod <driver-pod> --wait=false"}
 
@@ -63,7 +74,7 @@ var (
 		{Do: "check its daemon <daemon> and the back end", If: func(c Case) bool {
 			return isUnanswered(c) && (c.Faults[0].Daemon == nil || c.Faults[0].Daemon.Pod == "")
 		}},
-		{Do: "kill the daemon, which loses what it has not written; with config.abortHungAfter, the agent ends such connections", OnNode: "kill -KILL <daemon-pid>", If: isUnanswered},
+		{Do: "kill the daemon, which loses what it has not written; with config.abortHungAfter, the agent ends such connections", OnNode: "grep -qxFe <daemon-name> /proc/<daemon-pid>/comm && kill -KILL <daemon-pid>", If: isUnanswered},
 	}
 )
 
@@ -89,6 +100,8 @@ func isHeldBack(c Case) bool {
 }
 
 func driverKeepsMount(c Case) bool { return len(c.Stagings) > 0 && c.Stagings[0].DriversOwn }
+
+func hasEphemeral(c Case) bool { return c.Pod.Ephemeral != "" }
 
 func isStaged(c Case) bool { return len(c.Stagings) > 0 }
 

@@ -97,6 +97,17 @@ func (q *eventQueue) add(about corev1.ObjectReference, n notice) {
 	q.enqueue(&entry{notice: n, about: just(about)})
 }
 
+// writeNow passes the queue, which an outage may have filled. It is for an agent that is stopping, and so outlasts ctx.
+func (q *eventQueue) writeNow(ctx context.Context, about corev1.ObjectReference, n notice) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTime)
+	defer cancel()
+	e := &entry{notice: n, about: just(about), added: time.Now()}
+	e.event = q.compose(e)
+	if err := q.write(ctx, e); err != nil {
+		q.log.Warn("an Event could not be written", "error", err)
+	}
+}
+
 // share adds a pod to the Event that says the same to an audience, if that is still queued.
 func (q *eventQueue) share(audience, pod string, n notice, about subject) {
 	q.mu.Lock()

@@ -320,6 +320,12 @@ func (r *Reporter) MountChanged(change fault.MountChange, users []*policy.Pod) {
 	}
 	r.Metrics.mountActions.WithLabelValues(action).Inc()
 	n := notice{reason: reason, text: describeChange(change, r.events.node), calm: reason == MountCleared || change.Action == fault.Fill}
+	if n.calm && len(users) == 1 && users[0].Terminating() && strings.Contains(change.Path, string(users[0].Key)) {
+		// A busy kubelet is helped so with every pod, and no two have one path to share an Event by.
+		r.log.Info(n.text, "path", change.Path, "event", n.reason)
+		r.events.add(podReference(users[0]), n)
+		return
+	}
 	r.tellAll(users, n, "path", change.Path)
 }
 
@@ -328,11 +334,23 @@ func (r *Reporter) JournalFailed(effect string, err error) {
 	r.tellAll(nil, notice{reason: JournalFailed, text: effect + ": " + pods.Quote(err) + "."})
 }
 
-// Leaves tells the Node what stays there, if anything does, when its agent stops and has no successor.
-func (r *Reporter) Leaves(left fault.LeftBehind) {
-	if items := r.describeLeft(left); len(items) > 0 {
-		r.tellAll(nil, notice{reason: LeftBehind, text: "The agent has stopped. If no other follows, this stays on the node:" + LeftItem + strings.Join(items, LeftItem)})
+// Leaves tells what stays on the node, if anything does, when its agent stops and has no successor.
+func (r *Reporter) Leaves(ctx context.Context, left fault.LeftBehind) {
+	items := r.describeLeft(left)
+	if len(items) == 0 {
+		return
 	}
+	const heading, told = "The agent has stopped. If no other follows, this stays on the node:", 50
+	r.log.Warn(heading, "items", items, "event", LeftBehind)
+	if more := len(items) - told; more > 0 {
+		items = append(items[:told], fmt.Sprintf(`And %d more: look in fusewatch/stranded under kubelet's directory, and run "findmnt -t fuse.fusewatch".`, more))
+	}
+	// It has commands for root, so it goes to the agents' namespace, where no tenant can forge one.
+	about := nodeReference(r.events.node)
+	if self := r.Advisor.Pods.Get(r.Advisor.Self); self != nil {
+		about = podReference(self)
+	}
+	r.events.writeNow(ctx, about, notice{reason: LeftBehind, text: heading + LeftItem + strings.Join(items, LeftItem)})
 }
 
 // LeftItem comes before each item of a LeftBehind Event.

@@ -108,10 +108,10 @@ func (r *Reporter) describeLeft(left fault.LeftBehind) (items []string) {
 	for _, plug := range left.Plugs {
 		if plug.Pod == "" {
 			items = append(items, "A plug on a staging path, on which new pods fail to start. Once no pod on the node uses the volume, run there: "+advice.Unmount(plug.Path))
-		} else if pod := r.Advisor.Pods.Get(plug.Pod); pod != nil {
+		} else if pod := r.Advisor.Pods.Get(plug.Pod); pod != nil && !pod.Terminating() {
 			items = append(items, fmt.Sprintf("A plug on volume %.100q of pod %s, whose containers cannot start on it. Delete the pod.", plug.Name, pod))
 		} else {
-			items = append(items, "A plug in the folder of a pod that has gone. Run on the node: "+advice.Unmount(plug.Path))
+			items = append(items, "A plug in the folder of a pod that was deleted. If it stays, run on the node: "+advice.Unmount(plug.Path))
 		}
 	}
 	return items

@@ -21,9 +21,11 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 )
 
+// AgentLabel selects the agents' pods.
+const AgentLabel = "app.kubernetes.io/name=fusewatch"
+
 const (
 	usualNamespace = "fusewatch"
-	agentLabel     = "app.kubernetes.io/name=fusewatch"
 	pageSize       = "500"
 )
 
@@ -107,7 +109,8 @@ type agentPod struct {
 func findAgents(ctx context.Context, client rest.Interface, q Query) (map[string][]agentPod, error) {
 	found, err := listAgents(ctx, client, cmp.Or(q.AgentNamespace, usualNamespace), q)
 	if err == nil && len(found) == 0 && q.AgentNamespace == "" {
-		found, err = listAgents(ctx, client, metav1.NamespaceAll, q)
+		// On all nodes, or an impostor would be taken where the real agent is missing.
+		found, err = listAgents(ctx, client, metav1.NamespaceAll, Query{Timeout: q.Timeout})
 	}
 	if err != nil {
 		return nil, fmt.Errorf("list the agents' pods (see --agent-namespace): %w", err)
@@ -120,6 +123,7 @@ func findAgents(ctx context.Context, client rest.Interface, q Query) (map[string
 		return nil, nil
 	}
 	byNode := found[namespaces[0]]
+	maps.DeleteFunc(byNode, func(node string, _ []agentPod) bool { return q.Node != "" && node != q.Node })
 	for _, agents := range byNode {
 		slices.SortFunc(agents, func(a, b agentPod) int { return b.created.Compare(a.created) })
 	}
@@ -130,7 +134,7 @@ func findAgents(ctx context.Context, client rest.Interface, q Query) (map[string
 func listAgents(ctx context.Context, client rest.Interface, namespace string, q Query) (map[string]map[string][]agentPod, error) {
 	found := map[string]map[string][]agentPod{}
 	request := func() *rest.Request {
-		return client.Get().Namespace(namespace).Resource("pods").Param("labelSelector", agentLabel).Param("fieldSelector", fieldIs("spec.nodeName", q.Node))
+		return client.Get().Namespace(namespace).Resource("pods").Param("labelSelector", AgentLabel).Param("fieldSelector", fieldIs("spec.nodeName", q.Node))
 	}
 	return found, eachPage(ctx, request, q.Timeout, func(page *corev1.PodList) {
 		for _, pod := range page.Items {

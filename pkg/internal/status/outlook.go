@@ -39,6 +39,7 @@ type Member struct {
 	UID    string `json:"uid"`
 	Node   string `json:"node"`
 	Volume string `json:"volume"`
+	Daemon string `json:"daemon,omitempty"`
 }
 
 // CountPods counts each pod once.

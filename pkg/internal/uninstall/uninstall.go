@@ -2,6 +2,7 @@
 package uninstall
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -17,60 +18,62 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
+	"github.com/fusewatch/fusewatch/pkg/internal/status"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
 // The wait for the agents ends once none has stopped for stopTime, which is above their grace period, or after longestWait.
 const stopTime, longestWait, pollPause = 15 * time.Second, 90 * time.Second, time.Second
 
-// Left is what stays on one node.
-type Left struct {
-	Node  string
-	Items []string
-}
-
-// StopAgents deletes their DaemonSet, and returns what they leave.
-func StopAgents(ctx context.Context, client rest.Interface, fleet hold.Fleet) ([]Left, error) {
-	earlier, err := farewells(ctx, client)
-	if err != nil {
-		return nil, err
-	}
-	atFirst, err := listAgents(ctx, client, fleet)
+// StopAgents deletes their DaemonSet, and returns lines that say what they leave. It fails only if it cannot stop them.
+func StopAgents(ctx context.Context, client rest.Interface, fleet hold.Fleet) (lines []string, err error) {
+	earlier, earlierErr := farewells(ctx, client, fleet)
+	agents, err := listAgents(ctx, client, fleet)
 	if err != nil {
 		return nil, err
 	}
 	err = client.Delete().AbsPath("/apis/apps/v1").Namespace(fleet.Namespace).Resource("daemonsets").Name(fleet.Name).
 		SetHeader("Accept", runtime.ContentTypeJSON).Do(ctx).Error()
-	if err != nil && !apierrors.IsNotFound(err) {
+	if apierrors.IsNotFound(err) {
+		// An earlier attempt may have stopped them.
+		lines, earlier = append(lines, fmt.Sprintf("There is no DaemonSet %s/%s.", fleet.Namespace, fleet.Name)), nil
+	} else if err != nil {
 		return nil, fmt.Errorf("delete the agents' DaemonSet: %w", err)
 	}
-	remaining := atFirst
-	for began, progress := time.Now(), time.Now(); len(remaining) > 0 && time.Since(progress) < stopTime && time.Since(began) < longestWait; {
-		wake.Sleep(ctx, pollPause)
-		now, err := listAgents(ctx, client, fleet)
-		if err != nil {
-			return nil, err
-		}
-		if len(now) < len(remaining) {
-			progress = time.Now()
-		}
-		remaining = now
-	}
-	events, err := farewells(ctx, client)
 	items := map[string][]string{}
-	for _, agent := range slices.Concat(remaining, slices.DeleteFunc(atFirst, isRunning)) {
+	for _, agent := range append(awaitStop(ctx, client, fleet, agents), slices.DeleteFunc(slices.Clone(agents), isRunning)...) {
 		items[agent.Spec.NodeName] = []string{"Its agent was not running, or has not stopped in time, so that is not known."}
 	}
-	for name, event := range events {
-		if _, old := earlier[name]; !old {
-			items[event.InvolvedObject.Name] = strings.Split(event.Message, report.LeftItem)[1:]
+	events, err := farewells(ctx, client, fleet)
+	if err = cmp.Or(err, earlierErr); err != nil {
+		return append(lines, "What the agents leave is not known: "+err.Error()), nil
+	}
+	for _, event := range events {
+		if !slices.ContainsFunc(earlier, func(old corev1.Event) bool { return old.Name == event.Name }) {
+			items[event.Source.Host] = strings.Split(event.Message, report.LeftItem)[1:]
 		}
 	}
-	var all []Left
-	for _, node := range slices.Sorted(maps.Keys(items)) {
-		all = append(all, Left{node, items[node]})
+	if len(items) == 0 {
+		return append(lines, "No agent has reported a plug, a seal or files that were set aside."), nil
 	}
-	return all, err
+	for _, node := range slices.Sorted(maps.Keys(items)) {
+		lines = append(lines, "Left on node "+node+":")
+		for _, item := range items[node] {
+			lines = append(lines, "  "+item)
+		}
+	}
+	return lines, nil
+}
+
+// awaitStop returns the agents that remain.
+func awaitStop(ctx context.Context, client rest.Interface, fleet hold.Fleet, agents []corev1.Pod) []corev1.Pod {
+	for began, progress := time.Now(), time.Now(); len(agents) > 0 && ctx.Err() == nil && time.Since(progress) < stopTime && time.Since(began) < longestWait; {
+		wake.Sleep(ctx, pollPause)
+		if now, err := listAgents(ctx, client, fleet); err == nil && len(now) < len(agents) {
+			agents, progress = now, time.Now()
+		}
+	}
+	return slices.Clip(agents)
 }
 
 func isRunning(pod corev1.Pod) bool {
@@ -79,7 +82,7 @@ func isRunning(pod corev1.Pod) bool {
 
 func listAgents(ctx context.Context, client rest.Interface, fleet hold.Fleet) ([]corev1.Pod, error) {
 	var list corev1.PodList
-	err := client.Get().Namespace(fleet.Namespace).Resource("pods").Param("labelSelector", "app.kubernetes.io/name=fusewatch").Param("resourceVersion", "0").Do(ctx).Into(&list)
+	err := client.Get().Namespace(fleet.Namespace).Resource("pods").Param("labelSelector", status.AgentLabel).Param("resourceVersion", "0").Do(ctx).Into(&list)
 	if err != nil {
 		return nil, fmt.Errorf("list the agents' pods: %w", err)
 	}
@@ -89,16 +92,12 @@ func listAgents(ctx context.Context, client rest.Interface, fleet hold.Fleet) ([
 	}), nil
 }
 
-// farewells returns the Events in which agents have said what they leave, by name.
-func farewells(ctx context.Context, client rest.Interface) (map[string]corev1.Event, error) {
+// farewells returns the Events in which agents have said what they leave. Their names put the latest last.
+func farewells(ctx context.Context, client rest.Interface, fleet hold.Fleet) ([]corev1.Event, error) {
 	var list corev1.EventList
-	err := client.Get().Namespace(metav1.NamespaceDefault).Resource("events").Param("fieldSelector", "source=fusewatch,reason="+string(report.LeftBehind)).Do(ctx).Into(&list)
+	err := client.Get().Namespace(fleet.Namespace).Resource("events").Param("fieldSelector", "source=fusewatch,reason="+string(report.LeftBehind)).Do(ctx).Into(&list)
 	if err != nil {
-		return nil, fmt.Errorf("list the Nodes' Events: %w", err)
+		return nil, fmt.Errorf("list the agents' Events: %w", err)
 	}
-	byName := map[string]corev1.Event{}
-	for _, event := range list.Items {
-		byName[event.Name] = event
-	}
-	return byName, nil
+	return list.Items, nil
 }

@@ -23,8 +23,8 @@ type Node struct {
 	Name   string
 	Client rest.Interface
 	Search func(fault.Search) fault.Contents
-	// Keeper names a pod's process that has a file on a connection.
-	Keeper func(fault.Device, fault.PodUID) string
+	// Keepers names, for each of some pods, its process that has a file on a connection.
+	Keepers func(fault.Device, []fault.PodUID) map[fault.PodUID]string
 	// CannotSwap is set if the kernel allows no repair in place.
 	CannotSwap error
 }
@@ -66,12 +66,11 @@ func (n Node) Forecasts(ctx context.Context) ([]Forecast, error) {
 // forecastDeath goes on to what follows a repair, for a pod whose process would keep the dead mount.
 func (n Node) forecastDeath(ctx context.Context, conn *fault.Connection) []Forecast {
 	forecasts := n.forecast(ctx, func(s policy.Situation) policy.Plan { return s.PlanDeathOf(conn) })
-	keepers := map[fault.PodUID]string{}
-	for key, f := range forecasts {
-		if f.Remedy() == policy.RepairedInPlace {
-			keepers[key] = n.Keeper(conn.Device, key)
-		}
-	}
+	repaired := slices.DeleteFunc(slices.Collect(maps.Keys(forecasts)), func(key fault.PodUID) bool {
+		f := forecasts[key]
+		return f.Remedy() != policy.RepairedInPlace
+	})
+	keepers := n.Keepers(conn.Device, repaired)
 	for key, c := range newTrial(n).settle(ctx, func(s policy.Situation) policy.Plan { return s.PlanAfterRepairOf(conn, keepers) }) {
 		if f, forecast := forecasts[key]; forecast {
 			f.Verdict, f.Unrepaired, f.Stagings, f.InTheWay = c.Verdict, c.Unrepaired, nil, nil

@@ -118,7 +118,7 @@ func TestStatusAcrossNodes(t *testing.T) {
 	job := far.Job(nil, rig.UsingClaim(direct)).AwaitWorking(nil, direct)[0]
 	wantRow := func(status *rig.Status, pod rig.PodHistory, claim, reason, nextStep string) {
 		t.Helper()
-		if row := status.Pod(pod.Name); row.Claim != claim || row.Node != pod.Spec.NodeName || row.Reason != reason || !strings.Contains(row.NextStep, nextStep) {
+		if row := status.Pod(pod.Name); row.Claim != claim || row.Node != pod.Spec.NodeName || row.Reason != reason || !strings.Contains(fmt.Sprint(row.NextSteps), nextStep) {
 			t.Errorf("pod %s has %+v, want %s and %q", pod.Name, row, reason, nextStep)
 		}
 	}

@@ -78,7 +78,7 @@ func listedPath(t *testing.T, s *rig.Scene) {
 	awaitInCheck(s, "healthy", m.path, old[0].Name)
 
 	s.Kill(t, s.Node, m.volume)
-	s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodSpared", "[HostPath]", m.path, "Start the daemon again")
+	s.AwaitEvent(t, s.Namespace, old[0].UID, "FusePodSpared", "[HostPath]", m.path, "start the daemon again")
 	awaitInCheck(s, "dead", m.path, old[0].Name)
 	awaitHostConnections(s, "dead")
 	wantDeletes(t, s, 0)

@@ -23,7 +23,7 @@ func TestAnUninstallDuringAnOutageSaysWhatItLeaves(t *testing.T) {
 
 	said := s.Paste(t, rig.TempDir(t), "helm -n fusewatch uninstall fusewatch 2>&1")
 	t.Log(said)
-	contains(t, said, "Left on node "+s.Node, "plug", target, stranded)
-	fetch := regexp.MustCompile(`\(set -C; tar .*`).FindString(said)
-	contains(t, s.Exec(t, s.Node, "cd /tmp && "+fetch+" && tar -tzf stranded-*.tar.gz"), "precious")
+	contains(t, said, "Left on node "+s.Node, "A plug", pod.Name, stranded)
+	fetch := regexp.MustCompile(`\(set -C; tar [^)]*\)`).FindString(said)
+	contains(t, s.Exec(t, s.Node, "cd /tmp && "+fetch+" && tar -tf stranded-*.tar"), "precious")
 }

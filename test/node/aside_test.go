@@ -63,7 +63,7 @@ func TestFilesFromBeforeTheAgentAreSetAsideAndThePodCanEnd(t *testing.T) {
 			if len(status.StrandedDirectories) != 1 || status.ExitCode != 1 {
 				t.Fatalf("status gave %+v", status)
 			}
-			listing := rig.Run(t, "sh", "-ec", `cd "$1"; `+status.StrandedDirectories[0].Fetch+"; tar -tzf stranded-*.tar.gz", "sh", rig.TempDir(t))
+			listing := rig.Run(t, "sh", "-ec", `cd "$1"; `+status.StrandedDirectories[0].Fetch+"; tar -tf stranded-*.tar", "sh", rig.TempDir(t))
 			contains(t, listing, "deep/down")
 			if folder, err := os.Stat(s.Dir + "/fusewatch"); err != nil || folder.Mode().Perm() != 0o700 {
 				t.Errorf("the folder is %v: %v", folder.Mode(), err)

@@ -94,7 +94,7 @@ func (o *operator) take(pod *corev1.Pod, reason, text string) string {
 
 func (o *operator) wantPacked(pod *corev1.Pod, name string) {
 	o.t.Helper()
-	contains(o.t, api.Paste(o.t, o.folder, "tar -tzf "+pod.Name+"-*.tar.gz"), name)
+	contains(o.t, api.Paste(o.t, o.folder, "tar -tf "+pod.Name+"-*.tar"), name)
 }
 
 // wantEachCommandPasted compares with the manual, which is generated from the agent's table.

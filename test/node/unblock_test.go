@@ -15,10 +15,10 @@ import (
 )
 
 // blockedDaemon is a DaemonSet's pod whose daemon has mounted on the very path that the pod has from the host.
-func (s *scene) blockedDaemon(options ...rig.PodOption) (*corev1.Pod, *rig.Daemon) {
+func (s *scene) blockedDaemon() (*corev1.Pod, *rig.Daemon) {
 	s.t.Helper()
 	daemon := rig.Serve(s.t, nil, rig.TempDir(s.t))
-	pod := s.Pod(append(options, daemonSet, mountingOn(rig.HostPath(daemon.Path)))...)
+	pod := s.Pod(daemonSet, mountingOn(rig.HostPath(daemon.Path)))
 	s.MarkContainer(pod, rig.Running)
 	return pod, daemon
 }

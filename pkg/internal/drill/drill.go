@@ -109,7 +109,7 @@ func (d *drill) findAgents(ctx context.Context, config *rest.Config) (err error)
 	case errors.Is(err, status.ErrNoRight):
 		return err
 	case err == nil && report.DryRun:
-		return fmt.Errorf("the agents are in dry run, and so end no connection. To switch them on for drills alone, run: %s",
+		return fmt.Errorf("the agents are in dry run, and so end no connection. Switching them on takes up to two minutes. To do so for drills alone, run: %s",
 			d.sample.Set("config.dryRun=false,config.podSelector="+policy.DrillLabel))
 	default:
 		return nil

@@ -141,7 +141,7 @@ func (in *incident) drillSteps(s *Scene, steps []journal.Step) []journal.Step {
 	if v := in.Verdict; v.Action == policy.Wait && v.Reason != policy.LookingUp && v.Reason != policy.Repairing {
 		add(s.Now, v.Reason, "it waits: "+v.Reason.Meaning().Means)
 	}
-	if s.Tainted && len(in.Stagings) > 0 {
+	if slices.ContainsFunc(in.Stagings, func(staging fault.Staging) bool { return s.Progress[staging.Volume].Stage == policy.Holding }) {
 		add(s.Now, "", "it taints the node, so that kubelet unstages the volume")
 	}
 	if in.Unrepaired != "" {

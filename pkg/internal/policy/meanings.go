@@ -222,7 +222,7 @@ var meanings = map[Reason]Meaning{
 		},
 	},
 	HostPathNotListed: {
-		Means: "the volume is a path on the host that is not in hostPaths, and the pod is not annotated " + Annotation + ": " + AnnotationDelete, Person: true,
+		Means: "the host's path works again, but is not in hostPaths, and the pod is not annotated " + Annotation + ": " + AnnotationDelete, Person: true,
 		Steps: []Step{{Do: "add its path to config.hostPaths, so that every pod with a dead mount there is replaced", Command: HelmUpgrade + "--set-json config.hostPaths=<host-paths>"}},
 	},
 	BareHostPath: {

@@ -28,7 +28,7 @@ const (
 
 // Pack is the command that archives a directory. It overwrites nothing, since a second try may find the directory gone.
 func Pack(directory, name string) string {
-	return "(set -C; tar -C " + directory + " --one-file-system -cz . >" + name + ".tar.gz)"
+	return "(set -C; tar -C " + directory + " -cf - . >" + name + ".tar)"
 }
 
 // RepairSteps come before any reason's own, since a repair in place loses least.
@@ -54,7 +54,7 @@ var UnblockByHand = Step{Do: "unmount the dead mount that keeps its container fr
 var KeepThePod = Step{Do: "annotate its template " + Annotation + "=" + AnnotationRepair + " to keep the pod, or =" + AnnotationDelete + " to accept that"}
 
 var (
-	packEmptyDirs  = Pack("<empty-dirs>", "<saved>")
+	packEmptyDirs  = Pack("<empty-dirs> --one-file-system", "<saved>") // a sidecar may have mounted a bucket there
 	saveManifest   = "(set -C; " + kubectl + "get pod <pod> -o yaml ><saved>.yaml) && " + annotatePod + AnnotationDelete
 	copyEphemeral  = Step{Do: "copy out what it needs of its generic ephemeral volume, before any other step", If: hasEphemeral}
 	saveAndReplace = []Step{

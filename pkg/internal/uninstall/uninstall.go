@@ -40,21 +40,27 @@ func StopAgents(ctx context.Context, client rest.Interface, fleet hold.Fleet) (l
 	} else if err != nil {
 		return nil, fmt.Errorf("delete the agents' DaemonSet: %w", err)
 	}
+	silent := append(awaitStop(ctx, client, fleet, agents), slices.DeleteFunc(slices.Clone(agents), isRunning)...)
+	events, laterErr := farewells(ctx, client, fleet)
+	events = slices.DeleteFunc(events, func(event corev1.Event) bool {
+		return slices.ContainsFunc(earlier, func(old corev1.Event) bool { return old.Name == event.Name })
+	})
+	return append(lines, describe(silent, events, cmp.Or(earlierErr, laterErr))...), nil
+}
+
+func describe(silent []corev1.Pod, events []corev1.Event, unread error) (lines []string) {
+	if unread != nil {
+		return []string{"What the agents leave is not known: " + unread.Error()}
+	}
 	items := map[string][]string{}
-	for _, agent := range append(awaitStop(ctx, client, fleet, agents), slices.DeleteFunc(slices.Clone(agents), isRunning)...) {
+	for _, agent := range silent {
 		items[agent.Spec.NodeName] = []string{"Its agent was not running, or has not stopped in time, so that is not known."}
 	}
-	events, err := farewells(ctx, client, fleet)
-	if err = cmp.Or(err, earlierErr); err != nil {
-		return append(lines, "What the agents leave is not known: "+err.Error()), nil
-	}
 	for _, event := range events {
-		if !slices.ContainsFunc(earlier, func(old corev1.Event) bool { return old.Name == event.Name }) {
-			items[event.Source.Host] = strings.Split(event.Message, report.LeftItem)[1:]
-		}
+		items[event.Source.Host] = strings.Split(event.Message, report.LeftItem)[1:]
 	}
 	if len(items) == 0 {
-		return append(lines, "No agent has reported a plug, a seal or files that were set aside."), nil
+		return []string{"No agent has reported a plug, a seal or files that were set aside."}
 	}
 	for _, node := range slices.Sorted(maps.Keys(items)) {
 		lines = append(lines, "Left on node "+node+":")
@@ -62,7 +68,7 @@ func StopAgents(ctx context.Context, client rest.Interface, fleet hold.Fleet) (l
 			lines = append(lines, "  "+item)
 		}
 	}
-	return lines, nil
+	return lines
 }
 
 // awaitStop returns the agents that remain.

@@ -183,6 +183,7 @@ func (b *board) concludeRepair(user policy.RepairUser, a attempt) (tryAgain bool
 	if reattached, tried := a.Reattached[key]; tried {
 		if step, failure = policy.Reattach, reattached; failure.Text == "" && b.stillHasDeadMount(user) {
 			failure = fault.Failure{Text: "a container still has the dead mount after it was swapped", TryAgain: true}
+			progress.Worked = now // a later look may show that it has, and then no second try follows
 		} else if failure.Text == "" {
 			b.Reporter.RepairStep(policy.Reattach)
 		}

@@ -35,6 +35,8 @@ func TestStoredValuesKeepTheirEffect(t *testing.T) {
 				t.Errorf("%s lacks %q", how, want)
 			}
 		}
+		const uninstallsRight = "resources: [daemonsets], resourceNames: [fusewatch], verbs: [delete]"
+		manifests = strings.Replace(manifests, uninstallsRight, "", 1)
 		for _, unwanted := range []string{"ValidatingAdmissionPolicy", "[jobs]", "verbs: [delete]", "verbs: [get, watch, patch]"} {
 			if strings.Contains(manifests, unwanted) {
 				t.Errorf("%s has %q", how, unwanted)

@@ -15,7 +15,7 @@ var guests = []struct{ kernel, scenarios string }{
 	{"newest", "heal causes-by-fentry causes-by-kprobe deaths-by-hint fanotify request-timeout"},
 	{"6.1-arm64", "heal causes-by-kprobe deaths-by-hint fanotify"},
 	{"6.1", "heal-and-overflow causes-by-fentry causes-by-kprobe fanotify repair-on-top invalidated-subpath unblock-on-top loop"},
-	{"6.12", "heal-and-overflow causes-by-fentry causes-by-kprobe fanotify autofs old-autofs-root repair btrfs"},
+	{"6.12", "heal-and-overflow causes-by-fentry causes-by-kprobe fanotify autofs old-autofs-root repair btrfs daemon"},
 	{"5.10", "heal-by-hint deaths-by-hint no-fanotify no-repair"},
 }
 

@@ -35,6 +35,7 @@ var scenarios = map[string]func(rig.T, *rig.Node){
 	"btrfs":               aPodIsRepairedOnBtrfs,
 	"unblock-on-top":      aDaemonIsUnblockedOnTop,
 	"autofs":              anIdleAutomountExpires,
+	"daemon":              aHungDaemonIsNamed,
 }
 
 func main() {

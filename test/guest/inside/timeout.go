@@ -1,6 +1,7 @@
 package main
 
 import (
+	"fmt"
 	"os"
 	"strings"
 
@@ -34,4 +35,18 @@ func aRequestTimeoutEndsInAHeal(t rig.T, node *rig.Node) {
 	if !node.Deleted(pod) || node.Deleted(bystander) {
 		t.Errorf("the wrong pod was deleted")
 	}
+}
+
+// On a kernel that does not name a descriptor's connection, the daemon is found by its mount point.
+func aHungDaemonIsNamed(t rig.T, node *rig.Node) {
+	pod := node.Pod()
+	daemon := node.Serve(pod)
+	node.Serve(node.Pod())
+	if named, _, _ := rig.Try("", "sh", "-c", fmt.Sprintf("grep fuse_connection /proc/%d/fdinfo/*", daemon.PID)); named != "" {
+		t.Fatalf("this kernel says %s", named)
+	}
+	node.StartAgent(node.Kubeconfig, "--triggers=none", "--scan-interval=1s", "--probe-timeout=5s").AwaitConnections(2, "healthy")
+	daemon.Fault("hang")
+	defer daemon.Fault("")
+	node.AwaitEvent(t, node.Namespace, pod.UID, "FuseMountUnhealthy", fmt.Sprintf("(PID %d on the node)", daemon.PID))
 }

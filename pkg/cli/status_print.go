@@ -49,7 +49,7 @@ func (c *statusCommand) printPods(out io.Writer, pods []status.Pod) {
 	rows := [][]string{c.withWide([]string{"NAMESPACE", "POD", "CLAIM", "NODE", "AGE", "REASON", "NEXT STEP"}, "VOLUME", "DRIVER", "EXPLANATION")}
 	for _, pod := range pods {
 		age := duration.HumanDuration(time.Duration(pod.AgeSeconds) * time.Second)
-		row := []string{pod.Namespace, pod.Name, cmp.Or(pod.Claim, "-"), pod.Node, age, string(pod.Reason), cmp.Or(c.nextSteps(pod.NextSteps, &commands), pod.NextStep)}
+		row := []string{pod.Namespace, pod.Name, cmp.Or(pod.Claim, "-"), pod.Node, age, string(pod.Reason), c.nextSteps(pod.NextSteps, &commands)}
 		rows = append(rows, c.withWide(row, cmp.Or(pod.Volume, "-"), cmp.Or(pod.Driver, "-"), explain(pod)))
 	}
 	printSection(out, rows)

@@ -11,7 +11,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
-// The history drops its oldest episodes beyond either of these. The latest stays whole.
+// The history drops episodes beyond either of these.
 const maxEpisodes, maxPastPods = 300, 1000
 
 // episode is one volume's breakage, with all of its pods. The history has a line for each.
@@ -19,6 +19,18 @@ type episode struct {
 	journal.Episode
 	// death has the cause, which may become known later. It is nil for an earlier agent's episode, and for a mount that was gone.
 	death *death
+}
+
+func (e *episode) lasts() bool {
+	return slices.ContainsFunc(e.Pods, func(past journal.PastPod) bool { return past.Ended.IsZero() })
+}
+
+// namespace is that of the first pod.
+func (e *episode) namespace() string {
+	if len(e.Pods) == 0 {
+		return ""
+	}
+	return e.Pods[0].Namespace
 }
 
 // part is a pod's place in an episode.
@@ -64,8 +76,7 @@ func (t *Tracker) episodeFor(pod *policy.Pod, f fault.Fault) *episode {
 			continue
 		}
 		has := slices.ContainsFunc(e.Pods, func(past journal.PastPod) bool { return past.Key == pod.Key })
-		lasts := slices.ContainsFunc(e.Pods, func(past journal.PastPod) bool { return past.Ended.IsZero() })
-		if isNoDeath := f.Plug || f.State == fault.Missing; !has && (f.Began.Sub(e.Began).Abs() < episodeTime || isNoDeath && lasts) {
+		if isNoDeath := f.Plug || f.State == fault.Missing; !has && (f.Began.Sub(e.Began).Abs() < episodeTime || isNoDeath && e.lasts()) {
 			return e
 		}
 	}
@@ -76,14 +87,29 @@ func (t *Tracker) episodeFor(pod *policy.Pod, f fault.Fault) *episode {
 	return e
 }
 
+// trimHistory drops the oldest episodes of the namespace that has the most, so that one tenant's crash loop flushes only its own.
+// An episode that lasts is kept, and so is the latest.
 func (t *Tracker) trimHistory() {
-	pods := 0
-	for i, e := range slices.Backward(t.history) {
-		if pods += len(e.Pods); i < len(t.history)-1 && (pods > maxPastPods || len(t.history)-i > maxEpisodes) {
-			t.history = slices.Delete(t.history, 0, i+1)
+	for t.isHistoryFull() {
+		over := slices.DeleteFunc(slices.Clone(t.history[:len(t.history)-1]), (*episode).lasts)
+		if len(over) == 0 {
 			return
 		}
+		counts := map[string]int{}
+		for _, e := range over {
+			counts[e.namespace()]++
+		}
+		dropped := slices.MaxFunc(over, func(a, b *episode) int { return cmp.Compare(counts[a.namespace()], counts[b.namespace()]) })
+		t.history = slices.DeleteFunc(t.history, func(e *episode) bool { return e == dropped })
 	}
+}
+
+func (t *Tracker) isHistoryFull() bool {
+	pods := 0
+	for _, e := range t.history {
+		pods += len(e.Pods)
+	}
+	return pods > maxPastPods || len(t.history) > maxEpisodes
 }
 
 // chronicle brings a pod's entries up to date.

@@ -3,8 +3,11 @@
 package node
 
 import (
+	"fmt"
 	"net/http"
 	"os"
+	"regexp"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -259,7 +262,15 @@ func unmountOrigin(o *operator) {
 		o.finish(pod, target)
 		pod, target = start()
 	}
-	o.takeFirst(pod, "NotHelping")
+	steps := o.steps(pod, "NotHelping")
+	if slices.ContainsFunc(steps, func(step rig.Step) bool { return strings.Contains(step.OnNode, shared.Path) }) {
+		o.t.Error("a command alone would leave the bare directory to the next pod")
+	}
+	unmount := regexp.MustCompile(`kubectl cordon \S+; run on the node: (umount -l \S+) ;`).FindStringSubmatch(fmt.Sprint(steps))
+	if unmount == nil {
+		o.t.Fatal("no step cordons the node and then unmounts")
+	}
+	o.paste(rig.Step{OnNode: unmount[1]})
 	o.AwaitDeleted(pod)
 }
 

@@ -194,8 +194,8 @@ var meanings = map[Reason]Meaning{
 	NotHelping: {
 		Means: "deleting has twice left the volume as broken as before, so the agent waits for something to change", Person: true,
 		Steps: slices.Concat([]Step{
-			{Do: "unmount the dead mount that new pods get", OnNode: "umount -l <origin>", If: func(c Case) bool { return !isStaged(c) }},
 			replaceDriver,
+			removeOrigin,
 			{Do: "if the driver starts a new daemon once the volume has left the node, set its holdUntil in config.driverSettings", If: func(c Case) bool { return !isStaged(c) }},
 		}, ByHand),
 	},

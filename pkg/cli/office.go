@@ -107,6 +107,6 @@ func tellPod(pods policy.Pods, reporter *report.Reporter) func(fault.MountChange
 		if pod := pods.Get(key); pod != nil {
 			users = append(users, pod)
 		}
-		reporter.MountChanged(change, users)
+		reporter.MountChanged(change, users, report.PodsAndOwners)
 	}
 }

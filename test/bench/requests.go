@@ -7,6 +7,8 @@ import (
 	"strings"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/fusewatch/fusewatch/test/rig"
 )
 
@@ -62,23 +64,34 @@ func killAndAwait(s *rig.Scene, tenants []tenant, inPlace bool) {
 	}
 }
 
-// countRequests prints those that the agents send from a lull before f to the lull after it.
+// countRequests prints those that the agents send from a lull before f to the lull after it, and the reasons of the Events among them.
 func countRequests(s *rig.Scene, what string, f func()) {
-	before := len(auditAtLull(s))
+	before, began := len(auditAtLull(s)), time.Now().Truncate(time.Second)
 	f()
-	sent, counts := auditAtLull(s)[before:], map[string]int{}
+	sent, kinds, reasons := auditAtLull(s)[before:], tally{}, tally{}
 	for _, r := range sent {
 		kind := r.Verb + " " + r.ObjectRef.Resource
 		if r.Trial() {
 			kind += " (dry run)"
 		}
-		counts[kind]++
+		kinds[kind]++
 	}
-	var kinds []string
-	for _, kind := range slices.Sorted(maps.Keys(counts)) {
-		kinds = append(kinds, fmt.Sprint(counts[kind], " ", kind))
+	for _, event := range rig.Get[corev1.EventList](s.T, s.API, "/api/v1/events?fieldSelector=source=fusewatch").Items {
+		if !event.FirstTimestamp.Time.Before(began) {
+			reasons[event.Reason]++
+		}
 	}
-	fmt.Printf("| %s | %d | %s |\n", what, len(sent), strings.Join(kinds, ", "))
+	fmt.Printf("| %s | %d | %s | %s |\n", what, len(sent), kinds, reasons)
+}
+
+type tally map[string]int
+
+func (t tally) String() string {
+	var counts []string
+	for _, name := range slices.Sorted(maps.Keys(t)) {
+		counts = append(counts, fmt.Sprint(t[name], " ", name))
+	}
+	return strings.Join(counts, ", ")
 }
 
 func auditAtLull(s *rig.Scene) []rig.Audited {

@@ -70,6 +70,21 @@ func TestADeadStagingMountThatOutlivesItsUsersIsCleared(t *testing.T) {
 	}
 }
 
+// A busy kubelet leaves every pod of a full node so.
+func TestAClearForAPodThatTheAgentHasDeletedCostsNoEvent(t *testing.T) {
+	s := newScene(t)
+	pod := s.Pod()
+	daemon := s.Serve(pod)
+	agent := s.start(neverScan, s.configFlag("repair: never"))
+	daemon.Kill()
+	s.AwaitDeleted(pod)
+	s.MarkStopped(pod)
+	agent.AwaitMetric(1, "fusewatch_mount_actions_total", "cleared")
+	s.AwaitEvent(t, s.Namespace, pod.UID, "FusePodDeleted")
+	s.settle()
+	s.wantEvents(pod, 1)
+}
+
 // A driver's repair on top of the staging path has died too.
 func TestTwoDeadStagingMountsAreClearedInOneHold(t *testing.T) {
 	s := newScene(t)

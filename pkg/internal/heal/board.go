@@ -10,6 +10,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/hold"
 	"github.com/fusewatch/fusewatch/pkg/internal/incident"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
@@ -169,7 +170,7 @@ func (b *board) acquire(ctx context.Context, limits ...chan struct{}) (release f
 }
 
 // changeMounts has one helper make the changes that are due once there is room for it, and tells the pods of those that were needed.
-func (b *board) changeMounts(ctx context.Context, users []*policy.Pod, due func() []fault.MountChange) error {
+func (b *board) changeMounts(ctx context.Context, users []*policy.Pod, ifRoutine report.Audience, due func() []fault.MountChange) error {
 	release, err := b.acquire(ctx, b.changes, b.helpers)
 	if err != nil {
 		return err
@@ -185,7 +186,7 @@ func (b *board) changeMounts(ctx context.Context, users []*policy.Pod, due func(
 		return err
 	})
 	for _, change := range made {
-		b.Reporter.MountChanged(change, users)
+		b.Reporter.MountChanged(change, users, ifRoutine)
 	}
 	return err
 }

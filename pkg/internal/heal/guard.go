@@ -7,6 +7,7 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
 // orderGuard gives the guard the settings as they are now.
@@ -47,7 +48,7 @@ func (h *Healer) orderGuardBeforeSync() {
 // plugStaging is for a pause or an exit, after which no job will see to a staging path that one has left bare.
 // That is the only plug on a staging path: it keeps a driver from restoring its own mount there.
 func (b *board) plugStaging(ctx context.Context, volume fault.Volume, users []*policy.Pod) error {
-	return b.changeMounts(ctx, users, func() []fault.MountChange {
+	return b.changeMounts(ctx, users, report.PodsAndOwners, func() []fault.MountChange {
 		staging, broken := b.Faults.Snapshot().Stagings[volume]
 		// kubelet may keep its record of a volume that it has unstaged, and would fail on a plug when it next stages that.
 		unstaged := b.staged[volume] != nil && b.staged[volume].Stage == policy.Unstaged

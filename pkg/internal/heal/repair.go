@@ -11,6 +11,7 @@ import (
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/pods"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
 	"github.com/fusewatch/fusewatch/pkg/internal/wake"
 )
 
@@ -51,7 +52,7 @@ func (b *board) tryRepair(ctx context.Context, key jobKey) (tryingSince time.Tim
 	// A Secret that is not granted is worth no warning if the driver heals the pods by itself. If it does not, their Events name that.
 	a.quiet = unsent && b.scene.Config.DriverSettings.Of(key.volume.Driver).Wait > 0
 	for _, change := range a.SetAside {
-		b.Reporter.MountChanged(change, plan.Pods())
+		b.Reporter.MountChanged(change, plan.Pods(), report.PodsAndOwners)
 	}
 	if b.look(ctx) != nil {
 		return tryingSince

@@ -185,7 +185,7 @@ func (r *restage) clearIfLeft(ctx context.Context) {
 	if r.look(ctx) != nil || r.await(ctx, func() bool { return gone() || mayClear() }) != nil {
 		return
 	}
-	err := r.changeMounts(ctx, r.allUsers(), func() []fault.MountChange {
+	err := r.changeMounts(ctx, r.allUsers(), report.OnlyOwners, func() []fault.MountChange {
 		if !mayClear() {
 			return nil
 		}

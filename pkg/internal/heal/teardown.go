@@ -8,6 +8,7 @@ import (
 
 	"github.com/fusewatch/fusewatch/pkg/internal/fault"
 	"github.com/fusewatch/fusewatch/pkg/internal/policy"
+	"github.com/fusewatch/fusewatch/pkg/internal/report"
 )
 
 // teardown frees a stopped pod that kubelet cannot unmount. Some drivers fail on a dead mount, some on none, and some on both.
@@ -81,7 +82,7 @@ func (t teardown) isStuckAfter(ctx context.Context, patience time.Duration) bool
 func (t teardown) remedy(ctx context.Context, kind fault.LeftoverKind, action fault.MountAction) {
 	t.scene.Helped[t.pod.Key] = nil
 	for tries := 0; t.has(kind) && tries < changeTries; tries++ {
-		err := t.changeMounts(ctx, []*policy.Pod{t.pod}, func() []fault.MountChange { return t.changes(kind, action) })
+		err := t.changeMounts(ctx, []*policy.Pod{t.pod}, t.audience(), func() []fault.MountChange { return t.changes(kind, action) })
 		if ctx.Err() != nil {
 			return
 		}
@@ -96,6 +97,14 @@ func (t teardown) remedy(ctx context.Context, kind fault.LeftoverKind, action fa
 			return
 		}
 	}
+}
+
+// audience leaves out a pod that the agent has removed: it has had its Event, and a busy kubelet is helped so with every pod.
+func (t teardown) audience() report.Audience {
+	if t.scene.Removals[t.pod.Key] != nil {
+		return report.OnlyLog
+	}
+	return report.OnlyPods
 }
 
 // changes leaves out a mount inside another, which cannot be reached and goes along.

@@ -89,8 +89,8 @@ type entry struct {
 
 // sharing is what pods must have in common to share an Event.
 type sharing struct {
-	audience, text string
-	reason         EventReason
+	group, text string
+	reason      EventReason
 }
 
 func (q *eventQueue) add(about corev1.ObjectReference, n notice) {
@@ -108,11 +108,11 @@ func (q *eventQueue) writeNow(ctx context.Context, about corev1.ObjectReference,
 	}
 }
 
-// share adds a pod to the Event that says the same to an audience, if that is still queued.
-func (q *eventQueue) share(audience, pod string, n notice, about subject) {
+// share adds a pod to the Event that says the same of its group, if that is still queued.
+func (q *eventQueue) share(group, pod string, n notice, about subject) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	key := sharing{audience, n.text, n.reason}
+	key := sharing{group, n.text, n.reason}
 	if e := q.shared[key]; e == nil {
 		if e = (&entry{notice: n, about: about, sharing: key, pods: []string{pod}}); q.enqueue(e) {
 			q.shared[key] = e

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"slices"
 	"strings"
 	"time"
 
@@ -24,9 +23,21 @@ type notice struct {
 	// took is the time since the death, for an outcome.
 	took time.Duration
 	// steps are for one pod, and are left out of an Event that several share.
-	steps []advice.Step
-	calm  bool // it is no warning
+	steps    []advice.Step
+	calm     bool // it is no warning
+	audience Audience
 }
+
+// Audience says which objects get an Event that is about some pods.
+type Audience int
+
+// The audiences. The log always has a line.
+const (
+	PodsAndOwners Audience = iota
+	OnlyOwners             // the pods are gone
+	OnlyPods
+	OnlyLog
+)
 
 // namedPods is how many pods a shared Event names, and toldSteps how many next steps an Event gives.
 const namedPods, toldSteps = 10, 3
@@ -83,8 +94,11 @@ func (r *Reporter) tellAll(all []*policy.Pod, n notice, logged ...any) {
 		r.events.add(nodeReference(r.events.node), n)
 	}
 	for _, pod := range all {
-		if isGone := slices.Contains([]EventReason{PodHealed, PodNotHealed, NotSeen}, n.reason); !isGone {
+		if n.audience == PodsAndOwners || n.audience == OnlyPods {
 			r.events.add(podReference(pod), n)
+		}
+		if n.audience == OnlyPods || n.audience == OnlyLog {
+			continue
 		}
 		if owner, owned := ownerReference(pod); owned {
 			r.events.share(pod.Workload(), pod.Name, n, just(owner))

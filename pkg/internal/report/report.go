@@ -266,6 +266,9 @@ func (r *Reporter) Ended(e Ending) {
 		Healed: PodHealed, Repaired: MountRepaired, RepairedInPlace: PodRepaired, Restarted: ContainerRestarted, NeedsPerson: PodNotHealed, Unverified: NotSeen,
 	}[e.Outcome]
 	n := notice{reason: reason, text: fmt.Sprintf("Volume %q: %s.", e.Faults[0].Name, e.Note), took: e.Took, calm: e.Outcome != NeedsPerson}
+	if e.Outcome == Healed || e.Outcome == NeedsPerson || e.Outcome == Unverified {
+		n.audience = OnlyOwners
+	}
 	r.tell(e.Case, n, "outcome", e.Outcome, "took", e.Took)
 }
 
@@ -308,7 +311,8 @@ func (r *Reporter) byHand(staging fault.Staging) (text string) {
 }
 
 // MountChanged records a clear, a plug or a directory that was set aside, for the pods whose volume it was.
-func (r *Reporter) MountChanged(change fault.MountChange, users []*policy.Pod) {
+// A warning goes to the pods and their owners, and any other change to ifRoutine.
+func (r *Reporter) MountChanged(change fault.MountChange, users []*policy.Pod, ifRoutine Audience) {
 	reason, action := MountPlugged, "plugged"
 	switch change.Action {
 	case fault.Clear:
@@ -320,11 +324,8 @@ func (r *Reporter) MountChanged(change fault.MountChange, users []*policy.Pod) {
 	}
 	r.Metrics.mountActions.WithLabelValues(action).Inc()
 	n := notice{reason: reason, text: describeChange(change, r.events.node), calm: reason == MountCleared || change.Action == fault.Fill}
-	if n.calm && len(users) == 1 && users[0].Terminating() && strings.Contains(change.Path, string(users[0].Key)) {
-		// A busy kubelet is helped so with every pod, and no two have one path to share an Event by.
-		r.log.Info(n.text, "path", change.Path, "event", n.reason)
-		r.events.add(podReference(users[0]), n)
-		return
+	if n.calm {
+		n.audience = ifRoutine
 	}
 	r.tellAll(users, n, "path", change.Path)
 }

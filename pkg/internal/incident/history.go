@@ -87,19 +87,21 @@ func (t *Tracker) episodeFor(pod *policy.Pod, f fault.Fault) *episode {
 	return e
 }
 
-// trimHistory drops the oldest episodes of the namespace that has the most, so that one tenant's crash loop flushes only its own.
-// An episode that lasts is kept, and so is the latest.
+// trimHistory takes from the namespace that fills the history most, so that one tenant's crash loop flushes only its own episodes.
+// Its oldest goes first, and one that lasts only if no other is left. The latest of all stays.
 func (t *Tracker) trimHistory() {
-	for t.isHistoryFull() {
-		over := slices.DeleteFunc(slices.Clone(t.history[:len(t.history)-1]), (*episode).lasts)
-		if len(over) == 0 {
-			return
+	for len(t.history) > 1 && t.isHistoryFull() {
+		shares := map[string]float64{}
+		for _, e := range t.history {
+			shares[e.namespace()] += max(1.0/maxEpisodes, float64(len(e.Pods))/maxPastPods)
 		}
-		counts := map[string]int{}
-		for _, e := range over {
-			counts[e.namespace()]++
+		earlier := slices.Clone(t.history[:len(t.history)-1])
+		namespace := slices.MaxFunc(earlier, func(a, b *episode) int { return cmp.Compare(shares[a.namespace()], shares[b.namespace()]) }).namespace()
+		own := slices.DeleteFunc(earlier, func(e *episode) bool { return e.namespace() != namespace })
+		dropped := own[0]
+		if closed := slices.DeleteFunc(own, (*episode).lasts); len(closed) > 0 {
+			dropped = closed[0]
 		}
-		dropped := slices.MaxFunc(over, func(a, b *episode) int { return cmp.Compare(counts[a.namespace()], counts[b.namespace()]) })
 		t.history = slices.DeleteFunc(t.history, func(e *episode) bool { return e == dropped })
 	}
 }

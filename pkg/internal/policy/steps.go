@@ -70,9 +70,9 @@ var (
 	replaceDriver = Step{Do: "delete the driver's pod, which ends any other daemon in it", Command: "kubectl -n <driver-namespace> delete pod <driver-pod> --wait=false"}
 	// removeOrigin has no command to paste: a driver that binds a dead mount would bind the bare directory too, and the guard does not know that one.
 	removeOrigin = Step{
-		Do: "remove the dead mount that new pods get, while none can come: kubectl cordon <node>; run on the node: umount -l <origin> ; " +
+		Do: "if a cordon keeps all of its users away, remove the dead mount that new pods get: kubectl cordon <node>; run on the node: umount -l <origin> ; " +
 			"have the driver mount there again, as by restarting its pod; kubectl uncordon <node>",
-		If: func(c Case) bool { return !isStaged(c) },
+		If: func(c Case) bool { return !isStaged(c) && !c.Pod.PassesTaint && c.Pod.Owner.Kind != "DaemonSet" },
 	}
 
 	mendDaemon = []Step{

@@ -82,7 +82,7 @@ func (t teardown) isStuckAfter(ctx context.Context, patience time.Duration) bool
 func (t teardown) remedy(ctx context.Context, kind fault.LeftoverKind, action fault.MountAction) {
 	t.scene.Helped[t.pod.Key] = nil
 	for tries := 0; t.has(kind) && tries < changeTries; tries++ {
-		err := t.changeMounts(ctx, []*policy.Pod{t.pod}, t.audience(), func() []fault.MountChange { return t.changes(kind, action) })
+		err := t.changeMounts(ctx, []*policy.Pod{t.pod}, t.audience(action), func() []fault.MountChange { return t.changes(kind, action) })
 		if ctx.Err() != nil {
 			return
 		}
@@ -99,9 +99,9 @@ func (t teardown) remedy(ctx context.Context, kind fault.LeftoverKind, action fa
 	}
 }
 
-// audience leaves out a pod that the agent has removed: it has had its Event, and a busy kubelet is helped so with every pod.
-func (t teardown) audience() report.Audience {
-	if t.scene.Removals[t.pod.Key] != nil {
+// audience has no Event for a clear from a pod that the agent has removed: a busy kubelet is helped so with every pod.
+func (t teardown) audience(action fault.MountAction) report.Audience {
+	if action == fault.Clear && t.scene.Removals[t.pod.Key] != nil {
 		return report.OnlyLog
 	}
 	return report.OnlyPods

@@ -51,7 +51,7 @@ func (t *Tracker) isOverdue(s *Scene, pod *policy.Pod) bool {
 	if _, helped := s.Helped[pod.Key]; helped {
 		patience = helpedTeardownTime
 	}
-	return !deadline.IsZero() && s.SeenSince(deadline.Add(patience))
+	return !deadline.IsZero() && s.SeenSince(deadline.Add(patience+s.Crowding()))
 }
 
 func whyNotCleared(s *Scene, pod fault.PodUID) string {

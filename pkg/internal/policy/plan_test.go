@@ -3,6 +3,7 @@ package policy
 import (
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -305,6 +306,20 @@ func TestAMounterIsLockedOutUntilItsSuccessorIsBound(t *testing.T) {
 		mounters = mounters.Update(step.pods, death.Add(step.after))
 		if _, got := mounters.lockedOut(); got != step.want {
 			t.Errorf("step %d: locked out is %v", i, got)
+		}
+	}
+}
+
+func TestAHoldMayLastLongerOnACrowdedNode(t *testing.T) {
+	const grace = 5 * time.Second
+	for pods, want := range map[int]time.Duration{9: grace + TeardownTime, 50: grace + TeardownTime + 50*time.Second, 100: MaxHold} {
+		n := newNode(time.Minute)
+		n.stage(fault.DeadShared)
+		for i := range pods {
+			n.user(strconv.Itoa(i), Pod{Owner: set, Grace: grace}, fault.Dead)
+		}
+		if v := n.Plan().StagedVolumes[staged].Verdict; v.Action != Delete || v.Until.Sub(n.Now) != want {
+			t.Errorf("%d pods: got %v for %v, want a hold of %v", pods, v, v.Until.Sub(n.Now), want)
 		}
 	}
 }

@@ -206,7 +206,16 @@ func (p *planner) judge(g *group) Verdict {
 	for _, u := range g.users {
 		deadline = Latest(deadline, p.goneBy(u.Pod))
 	}
-	return Verdict{Action: Delete, Reason: MountDead, Until: deadline}
+	return Verdict{Action: Delete, Reason: MountDead, Until: Earliest(deadline.Add(p.Crowding()), p.Now.Add(MaxHold))}
+}
+
+// Crowding is how much longer than TeardownTime kubelet gets, for all the pods that it has or will have to end.
+func (s Situation) Crowding() time.Duration {
+	staged := 0
+	for _, staging := range s.Snapshot.Stagings {
+		staged += len(staging.Pods)
+	}
+	return min(time.Duration(max(staged, len(s.Removals))/crowd)*crowdTime, MaxHold-TeardownTime)
 }
 
 // tooEarly keeps anybody from being called about an obstacle while the driver may yet make the restage needless, or

@@ -8,6 +8,8 @@ import (
 const (
 	// TeardownTime is how long kubelet gets after a grace period to unmount and unstage.
 	TeardownTime = 30 * time.Second
+	// It gets crowdTime more for each crowd of pods that end at once. On two cores, 100 pods have taken it over 30 s.
+	crowd, crowdTime = 10, 10 * time.Second
 	// MaxHold is the longest that one restage may keep the node tainted.
 	MaxHold = 2 * time.Minute
 	// A driver gets RestoreTime to mount an empty target, or a bare staging directory for which a pod waits.
